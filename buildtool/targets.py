@@ -1,0 +1,54 @@
+"""The hardware that a package can be built for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """A CPU, described by the few numbers that the code generator needs."""
+
+    name: str
+    machine: str  # as `uname -m` prints it
+    features: tuple[str, ...]  # as /proc/cpuinfo spells them
+    flags: tuple[str, ...]  # for the C compiler
+    lanes: int  # fp32 values in a vector register
+    registers: int
+    bf16_products: bool = False
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """A GPU architecture, with the figures of its commonest card for the cost model."""
+
+    name: str
+    capability: int
+    shared_bytes: int  # the most that one block may ask for
+    multiprocessors: int
+
+
+Target = CpuTarget | GpuTarget
+
+_V2 = ("cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Each kind is listed from the least to the most capable.
+TARGETS: dict[str, Target] = {
+    target.name: target
+    for target in (
+        CpuTarget("x86-64-v2", "x86_64", _V2, ("-march=x86-64-v2",), 4, 16),
+        CpuTarget("x86-64-v3", "x86_64", _V3, ("-march=x86-64-v3",), 8, 16),
+        CpuTarget("x86-64-v4", "x86_64", _V4, ("-march=x86-64-v4",), 16, 32),
+        CpuTarget(
+            "x86-64-v4-bf16", "x86_64", (*_V4, "avx512_bf16"), ("-march=x86-64-v4", "-mavx512bf16"), 16, 32, True
+        ),
+        GpuTarget("sm_80", 80, 163 * 1024, 108),
+        GpuTarget("sm_86", 86, 99 * 1024, 72),
+        GpuTarget("sm_89", 89, 99 * 1024, 128),
+        GpuTarget("sm_90", 90, 227 * 1024, 132),
+        GpuTarget("sm_100", 100, 227 * 1024, 148),
+        GpuTarget("sm_120", 120, 99 * 1024, 170),
+    )
+}
