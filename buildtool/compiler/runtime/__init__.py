@@ -1,0 +1,36 @@
+"""The hand-written C that every package's library is linked with."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+DIRECTORY = Path(__file__).parent
+
+# Compiled for each package, with -DBT_PREFIX=name and -DBT_VERSION="1.2.0".
+EXPORTS = DIRECTORY / "exports.c"
+
+_COMMON = ("archive.c", "context.c", "cpu_features.c", "describe.c", "model.c", "operands.c", "support.c", "views.c")
+_CPU = ("cores.c", "cpu.c", "pool.c")
+_GPU = ("gpu_context.c", "gpu_driver.c", "gpu_graphs.c", "gpu_launch.c", "gpu_model.c", "gpu_staging.c", "gpu_timer.c")
+
+# All that pool.h needs, for a library that has no program.
+POOL_SOURCES = (DIRECTORY / "cores.c", DIRECTORY / "pool.c")
+
+
+def sources(gpu: bool) -> tuple[Path, ...]:
+    """The files that are the same in every CPU package, or in every GPU package."""
+    return tuple(DIRECTORY / name for name in (*_COMMON, *(_GPU if gpu else _CPU)))
+
+
+def header(name: str) -> str:
+    """The public header of the package with that name."""
+    prefix = name.replace("-", "_")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix):
+        raise ValueError(f"{name!r} is not a package name")
+    functions = re.sub(r"BT_API\((\w+)\)", rf"{prefix}_\1", (DIRECTORY / "api_functions.h").read_text())
+    guard = f"BUILDTOOL_PACKAGE_{prefix}_H"
+    return (
+        f"/* The C interface of the package {name}. Written by buildtool. */\n"
+        f"#ifndef {guard}\n#define {guard}\n\n{(DIRECTORY / 'api_types.h').read_text()}\n{functions}\n#endif\n"
+    )

@@ -1,0 +1,102 @@
+"""What this machine can run."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+from pathlib import Path
+
+from buildtool.errors import Error
+from buildtool.targets import TARGETS, CpuTarget, GpuTarget, Target
+
+# As cuDriverGetVersion reports it. compiler/runtime/gpu_driver.h has the same figure.
+OLDEST_DRIVER = 12000
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+
+def resolve_target(name: str) -> Target:
+    """The target of that name. `cpu` and `cuda` are the most capable ones that run here."""
+    if name in TARGETS:
+        return TARGETS[name]
+    if name == "cpu":
+        cpus = [t for t in TARGETS.values() if isinstance(t, CpuTarget) and why_not_runnable(t) is None]
+        if not cpus:
+            raise Error(f"no target runs on this {platform.machine()} CPU; `buildtool targets` lists them")
+        return cpus[-1]
+    if name == "cuda":
+        try:
+            capability = gpu_capability()
+        except Error as error:
+            raise Error(f"target cuda needs a GPU, but {error}; to build without one, name it, as in sm_90") from None
+        gpus = [t for t in TARGETS.values() if isinstance(t, GpuTarget) and _gpu_runs(t.capability, capability)]
+        if not gpus:
+            raise Error(f"no target runs on this GPU, which is sm_{capability}; `buildtool targets` lists them")
+        return gpus[-1]
+    raise Error(f"unknown target {name!r}; the targets are cpu, cuda, {', '.join(TARGETS)}")
+
+
+def why_not_runnable(target: Target, device: int = 0) -> str | None:
+    """Why this machine cannot run a package built for `target`, or None if it can."""
+    if isinstance(target, CpuTarget):
+        if platform.machine() != target.machine:
+            return f"this machine is {platform.machine()}, not {target.machine}"
+        missing = [feature for feature in target.features if feature not in cpu_features()]
+        return f"this CPU lacks {', '.join(missing)}" if missing else None
+    try:
+        capability = gpu_capability(device)
+    except Error as error:
+        return str(error)
+    return None if _gpu_runs(target.capability, capability) else f"this GPU is sm_{capability}"
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """This CPU's features, as /proc/cpuinfo spells them."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            for line in lines:
+                key, _, value = line.partition(":")
+                if key.strip() in ("flags", "Features"):
+                    return frozenset(value.split())
+    except OSError as error:
+        raise Error(f"cannot tell this CPU's features: /proc/cpuinfo: {error.strerror}") from None
+    return frozenset()
+
+
+def gpu_capability(device: int = 0) -> int:
+    """A GPU's compute capability: 90 for sm_90. Creates no CUDA context."""
+    driver = _driver()
+    handle, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if driver.cuDeviceGet(ctypes.byref(handle), device):
+        raise Error(f"there is no GPU number {device}")
+    _check(driver, driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, handle))
+    _check(driver, driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, handle))
+    return 10 * major.value + minor.value
+
+
+def _gpu_runs(built_for: int, capability: int) -> bool:
+    # From sm_90 on, kernels use instructions that belong to one architecture alone.
+    return built_for == capability or built_for < capability < 90
+
+
+def _driver() -> ctypes.CDLL:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Error("there is no NVIDIA driver (libcuda.so.1)") from None
+    version = ctypes.c_int()
+    _check(driver, driver.cuDriverGetVersion(ctypes.byref(version)))
+    if version.value < OLDEST_DRIVER:
+        found, needed = (f"{v // 1000}.{v % 1000 // 10}" for v in (version.value, OLDEST_DRIVER))
+        raise Error(f"the NVIDIA driver is too old: it supports CUDA {found}, and {needed} is needed")
+    _check(driver, driver.cuInit(0))
+    return driver
+
+
+def _check(driver: ctypes.CDLL, result: int) -> None:
+    if result:
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(result, ctypes.byref(text))
+        raise Error(f"the NVIDIA driver reports: {text.value.decode() if text.value else f'error {result}'}")
