@@ -17,7 +17,8 @@
 
 int bt_allowed_cores(void) {
     cpu_set_t sets[8]; /* room for 8,192 cores */
-    long count = sched_getaffinity(0, sizeof sets, sets) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT_S(sizeof sets, sets);
+    int known = sched_getaffinity(0, sizeof sets, sets) == 0;
+    long count = known ? CPU_COUNT_S(sizeof sets, sets) : sysconf(_SC_NPROCESSORS_ONLN);
     return count > 1 ? (int)count : 1;
 }
 

@@ -1,0 +1,115 @@
+/* Finds the CUDA driver at run time, so that a package links against nothing of NVIDIA's. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+
+#include "gpu.h"
+
+#define DRIVER "libcuda.so.1"
+
+static const char *error_text(const bt_gpu *gpu, bt_cu_result result) {
+    const char *text = NULL;
+    gpu->cu.error_text(result, &text);
+    return text ? text : "unknown error";
+}
+
+buildtool_status bt_cu_failure(const bt_gpu *gpu, bt_cu_result result, const char *action, buildtool_error *error) {
+    return bt_fail(error, result == BT_CUDA_ERROR_OUT_OF_MEMORY ? BUILDTOOL_OUT_OF_MEMORY : BUILDTOOL_DEVICE_FAILED,
+                   "cannot %s: %s (CUDA error %u)", action, error_text(gpu, result), result);
+}
+
+static buildtool_status load_driver(bt_gpu *gpu, buildtool_error *error) {
+    /* The driver starts threads of its own, so it must stay after the last model has gone. */
+    gpu->library = dlopen(DRIVER, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (!gpu->library)
+        return bt_fail(error, BUILDTOOL_UNSUPPORTED,
+                       "this package was built for %s, but there is no NVIDIA driver (%s)", bt_the_program.target, dlerror());
+    const char *missing = NULL;
+#define FIND(name, symbol, parameters) gpu->cu.name = (bt_cu_result(*) parameters)dlsym(gpu->library, #symbol);
+#define REQUIRE(name, symbol, parameters) missing = gpu->cu.name ? missing : #symbol;
+    BT_CU_FUNCTIONS(FIND)
+    BT_CU_OPTIONAL_FUNCTIONS(FIND)
+    BT_CU_FUNCTIONS(REQUIRE)
+
+    if (gpu->cu.version && !gpu->cu.version(&gpu->driver_version) && gpu->driver_version < BT_OLDEST_DRIVER)
+        return bt_fail(error, BUILDTOOL_UNSUPPORTED,
+                       "the NVIDIA driver is too old: it supports CUDA %d.%d, and %d.%d is needed",
+                       gpu->driver_version / 1000, gpu->driver_version % 1000 / 10, BT_OLDEST_DRIVER / 1000,
+                       BT_OLDEST_DRIVER % 1000 / 10);
+    if (missing) return bt_fail(error, BUILDTOOL_UNSUPPORTED, "the NVIDIA driver is too old: it has no %s", missing);
+    return BUILDTOOL_OK;
+}
+
+static buildtool_status find_device(bt_gpu *gpu, int number, buildtool_error *error) {
+    bt_cu_result result = gpu->cu.initialise(0);
+    if (result)
+        return bt_fail(error, BUILDTOOL_UNSUPPORTED, "there is no usable GPU: %s (CUDA error %u)",
+                       error_text(gpu, result), result);
+    int count, major, minor;
+    BT_CU("count the GPUs", count_devices(&count));
+    if (number < 0 || number >= count)
+        return bt_fail(error, BUILDTOOL_UNSUPPORTED, "there is no GPU number %d; there are %d", number, count);
+    BT_CU("find the GPU", get_device(&gpu->device, number));
+    BT_CU("query the GPU", get_attribute(&major, BT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->device));
+    BT_CU("query the GPU", get_attribute(&minor, BT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->device));
+    gpu->capability = 10 * major + minor;
+
+    /* From sm_90 on, kernels use instructions that belong to one architecture alone. */
+    int built_for = bt_the_program.gpu_capability;
+    if (built_for == gpu->capability || (built_for < gpu->capability && gpu->capability < 90)) return BUILDTOOL_OK;
+    return bt_fail(error, BUILDTOOL_UNSUPPORTED, "this package was built for %s, but GPU %d is sm_%d",
+                   bt_the_program.target, number, gpu->capability);
+}
+
+buildtool_status bt_connect(bt_gpu *gpu, int number, buildtool_error *error) {
+    BT_TRY(load_driver(gpu, error));
+    BT_TRY(find_device(gpu, number, error));
+    bt_cu_context context;
+    BT_CU("open the GPU", retain_context(&context, gpu->device));
+    gpu->context = context;
+    return BUILDTOOL_OK;
+}
+
+void bt_disconnect(bt_gpu *gpu) {
+    if (gpu->context) gpu->cu.release_context(gpu->device);
+    if (gpu->library) dlclose(gpu->library);
+}
+
+buildtool_status bt_enter_gpu(const bt_gpu *gpu, int *switched, buildtool_error *error) {
+    bt_cu_context current;
+    *switched = 0;
+    BT_CU("use the GPU", current_context(&current));
+    if (current == gpu->context) return BUILDTOOL_OK;
+    BT_CU("use the GPU", push_context(gpu->context));
+    *switched = 1;
+    return BUILDTOOL_OK;
+}
+
+buildtool_status bt_leave_gpu(const bt_gpu *gpu, int switched, buildtool_status status) {
+    bt_cu_context ours;
+    if (switched) gpu->cu.pop_context(&ours);
+    return status;
+}
+
+/* While any stream is being captured, allocating or freeing would spoil that capture, unless the thread opts out. */
+
+buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
+                                    buildtool_error *error) {
+    bt_cu_capture_mode mode = BT_CU_STREAM_CAPTURE_MODE_RELAXED;
+    bt_cu_address address;
+    BT_CU("allocate GPU memory", swap_capture_mode(&mode));
+    bt_cu_result result = gpu->cu.allocate(&address, bytes);
+    gpu->cu.swap_capture_mode(&mode);
+    if (result == BT_CUDA_ERROR_OUT_OF_MEMORY)
+        return bt_fail(error, BUILDTOOL_OUT_OF_MEMORY, "the GPU is out of memory for %s (%zu bytes)", purpose, bytes);
+    BT_TRY(bt_cu_check(gpu, result, "allocate GPU memory", error));
+    *data = (char *)(uintptr_t)address;
+    return BUILDTOOL_OK;
+}
+
+void bt_free_on_gpu(const bt_gpu *gpu, const char *data) {
+    if (!data) return;
+    bt_cu_capture_mode mode = BT_CU_STREAM_CAPTURE_MODE_RELAXED;
+    int swapped = !gpu->cu.swap_capture_mode(&mode);
+    gpu->cu.free(bt_address(data));
+    if (swapped) gpu->cu.swap_capture_mode(&mode);
+}

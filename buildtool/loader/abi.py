@@ -1,0 +1,133 @@
+"""The C API's types, as compiler/runtime/api_types.h declares them."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import (
+    POINTER,
+    c_char,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_int64,
+    c_uint8,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any
+
+VERSION = 1
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+WAIT = 1
+LEGACY_STREAM = 1  # CUDA's name for its default stream, in the driver API and in DLPack
+
+# torch's name for each dtype, and DLPack's code and bits.
+DTYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
+    "float8_e5m2": (12, 8),
+}
+
+
+class ErrorBuffer(ctypes.Structure):
+    _fields_ = (("message", c_char * 1024),)
+
+
+class Device(ctypes.Structure):
+    _fields_ = (("device_type", c_int32), ("device_id", c_int32))
+
+
+class DType(ctypes.Structure):
+    _fields_ = (("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", Device),
+        ("ndim", c_int32),
+        ("dtype", DType),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class Sized(ctypes.Structure):
+    """A struct whose first field is its own size."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class PackageInfo(Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("abi_version", c_uint32),
+        ("name", c_char_p),
+        ("version", c_char_p),
+        ("target", c_char_p),
+        ("precision", c_char_p),
+        ("device_type", c_int32),
+        ("dim_count", c_int32),
+        ("entry_count", c_int32),
+        ("has_state", c_int32),
+    )
+
+
+class DimInfo(Sized):
+    _fields_ = (("size", c_uint32), ("name", c_char_p), ("min", c_int64), ("max", c_int64), ("multiple_of", c_int64))
+
+
+class EntryInfo(Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("launch_count", c_int32),
+        ("name", c_char_p),
+        ("launch_names", POINTER(c_char_p)),
+        ("depends_on_data", c_int64),
+    )
+
+
+class TensorInfo(Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("dtype", DType),
+        ("ndim", c_int32),
+        ("written", c_int32),
+        ("name", c_char_p),
+        ("dtype_name", c_char_p),
+        ("shape_text", POINTER(c_char_p)),
+        ("max_shape", POINTER(c_int64)),
+    )
+
+
+class ModelOptions(Sized):
+    _fields_ = (("size", c_uint32), ("threads", c_int32), ("device", c_int32), ("check_weights", c_int32))
+
+
+class ContextOptions(Sized):
+    _fields_ = (("size", c_uint32), ("threads", c_int32), ("seed", c_uint64))
+
+
+class Call(Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("entry", c_int32),
+        ("inputs", POINTER(Tensor)),
+        ("outputs", POINTER(Tensor)),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("stream", c_void_p),
+        ("flags", c_uint64),
+        ("launch_seconds", POINTER(c_double)),
+    )

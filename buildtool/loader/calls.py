@@ -1,0 +1,220 @@
+"""The path of a call. All that follows from the inputs' layouts is worked out once, and kept as a `Plan`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import byref, c_void_p
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from buildtool.errors import Error
+from buildtool.loader import abi, tensors
+from buildtool.loader.dlpack import DeviceTensor
+from buildtool.loader.library import Library, Signature, TensorInfo, when_collected
+from buildtool.loader.tensors import HOST, KINDS, Layout, NeedsCopy
+
+MAX_PLANS = 1024  # for each context
+
+_WORDS_PER_TENSOR = ctypes.sizeof(abi.Tensor) // 8
+
+
+class ModelHandle:
+    """A model in C."""
+
+    def __init__(self, library: Library, weights: Path, options: abi.ModelOptions) -> None:
+        self.library = library
+        self.pointer = c_void_p()
+        library.call("model_open", os.fsencode(weights), byref(options), byref(self.pointer))
+        when_collected(self, library.call, "model_close", self.pointer)
+        self.device: int = options.device
+
+    def new_tensor(self, dtype: str, shape: tuple[int, ...]) -> DeviceTensor:
+        buffer = _Buffer(self, math.prod(shape) * abi.DTYPES[dtype][1] // 8)
+        return DeviceTensor(buffer, buffer.address, dtype, shape, self.device)
+
+
+class _Buffer:
+    def __init__(self, model: ModelHandle, size: int) -> None:
+        data = c_void_p()
+        model.library.call("buffer_allocate", model.pointer, ctypes.c_uint64(size), byref(data))
+        when_collected(self, model.library.call, "buffer_free", model.pointer, data)
+        self.address = data.value or 0
+
+
+class ContextHandle:
+    """A context in C, and its plans. One thread at a time may use it."""
+
+    def __init__(self, model: ModelHandle, options: abi.ContextOptions) -> None:
+        self.model = model
+        self.pointer = c_void_p()
+        model.library.call("context_create", model.pointer, byref(options), byref(self.pointer))
+        when_collected(self, model.library.call, "context_destroy", self.pointer)
+        self._plans: dict[Hashable, Plan] = {}
+
+    def run(self, signature: Signature, values: Sequence[Any], seconds: Any = None) -> dict[str, Any]:
+        """Calls an entry. `seconds` is a C array that receives each launch's time."""
+        try:
+            plan = self._plans[(signature.index, *[KINDS[type(value)].key(value) for value in values])]
+        except (KeyError, RuntimeError):  # torch raises the latter for a tensor that has no strides
+            pass
+        else:
+            return plan.run(values, seconds)
+        plan, values = self._plan(signature, values)
+        return plan.run(values, seconds)
+
+    def _plan(self, signature: Signature, given: Sequence[Any]) -> tuple[Plan, list[Any]]:
+        values, layouts = [], []
+        for info, value in zip(signature.inputs, given, strict=True):
+            value = tensors.adopt(info.name, value)
+            try:
+                layout = KINDS[type(value)].layout(info.name, value)
+            except NeedsCopy as needed:
+                if info.written:
+                    raise Error(f"input '{info.name}' is changed in place, which this view does not allow") from None
+                value = needed.copy
+                layout = KINDS[type(value)].layout(info.name, value)
+            values.append(value)
+            layouts.append(layout)
+
+        key = (signature.index, *[KINDS[type(value)].key(value) for value in values])
+        if key not in self._plans:
+            self._plans[key] = Plan(self.model, self.pointer, signature, values, layouts)
+            if len(self._plans) > MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+        return self._plans[key], values
+
+
+class Plan:
+    """A call's C structs, complete but for the tensors' addresses and the stream."""
+
+    def __init__(
+        self, model: ModelHandle, context: c_void_p, signature: Signature, values: list[Any], layouts: list[Layout]
+    ) -> None:
+        inputs, outputs = len(signature.inputs), len(signature.outputs)
+        self._signature = signature
+        self._structs = structs = (abi.Tensor * (inputs + outputs))()
+        # Assigning through a memoryview is several times as fast as through a ctypes field.
+        self._words = memoryview(structs).cast("B").cast("Q") if len(structs) else memoryview(b"")
+        for index, layout in enumerate(layouts):
+            struct = structs[index]
+            struct.dtype, struct.device = abi.DType(*layout.dtype), abi.Device(*layout.device)
+            struct.ndim, struct.shape = len(layout.shape), _int64s(layout.shape)
+            if layout.strides is not None:
+                struct.strides = _int64s(layout.strides)
+        self._shapes = [_int64s(info.max_shape) for info in signature.outputs]
+        for index, shape in enumerate(self._shapes, inputs):
+            structs[index].shape = shape
+        first_output = ctypes.cast(byref(structs, inputs * ctypes.sizeof(abi.Tensor)), ctypes.POINTER(abi.Tensor))
+        self._call = abi.Call(
+            entry=signature.index,
+            inputs=structs,
+            outputs=first_output,
+            input_count=inputs,
+            output_count=outputs,
+            flags=abi.WAIT,
+        )
+        model.library.call("output_shapes", context, byref(self._call))
+        self._bounds = [tuple(shape) for shape in self._shapes]
+        self._error = abi.ErrorBuffer()
+        self._invoke = partial(model.library.function("run"), context, byref(self._call), byref(self._error))
+
+        kinds = [KINDS[type(value)] for value in values]
+        self._inputs = [(index * _WORDS_PER_TENSOR, kind.address) for index, kind in enumerate(kinds)]
+        self._written = [(i, kinds[i].writable) for i, info in enumerate(signature.inputs) if info.written]
+        self._plan_outputs(model, values, layouts)
+
+    def _plan_outputs(self, model: ModelHandle, values: list[Any], layouts: list[Layout]) -> None:
+        """Outputs are torch's if any input is, and on the GPU if any input is."""
+        signature = self._signature
+        on_gpu = [layout.device[0] in (abi.CUDA, abi.CUDA_MANAGED) for layout in layouts]
+        from_torch = [tensors.is_torch(value) for value in values]
+        device = (abi.CUDA, model.device) if model.library.on_gpu and any(on_gpu) else HOST
+        torch_out = any(from_torch)
+
+        self._current_stream: Callable[[], int] | None = None
+        self._foreign_on_gpu = any(gpu and not torch for gpu, torch in zip(on_gpu, from_torch, strict=True))
+        if device != HOST and torch_out:
+            self._current_stream = tensors.torch_stream_reader(model.device)
+        elif device != HOST:
+            self._call.stream = abi.LEGACY_STREAM
+        self._device = model.device
+
+        def maker(info: TensorInfo, shape: tuple[int, ...]) -> tuple[Callable[[], Any], Callable[[Any], int]]:
+            if torch_out:
+                return tensors.torch_maker(info.dtype, shape, device), sys.modules["torch"].Tensor.data_ptr
+            if device == HOST:
+                return tensors.numpy_maker(info.name, info.dtype, shape), tensors.NUMPY.address
+            return partial(model.new_tensor, info.dtype, shape), attrgetter("address")
+
+        self._outputs = []
+        for index, (info, shape) in enumerate(zip(signature.outputs, self._bounds, strict=True), len(values)):
+            self._structs[index].device = abi.Device(*device)
+            self._outputs.append((info.name, index * _WORDS_PER_TENSOR, *maker(info, shape)))
+        numpy_out = not torch_out and device == HOST
+        self._widened = [info.name for info in signature.outputs if numpy_out and info.dtype == "bfloat16"]
+
+    def run(self, values: Sequence[Any], seconds: Any) -> dict[str, Any]:
+        words = self._words
+        for index, writable in self._written:
+            if not writable(values[index]):
+                raise Error(f"input '{self._signature.inputs[index].name}' is changed in place, but is read-only")
+        outputs = {}
+        try:
+            for (word, address), value in zip(self._inputs, values):  # noqa: B905 (a keyword costs 0.2 µs)
+                words[word] = address(value)
+            for name, word, make, address in self._outputs:
+                outputs[name] = output = make()
+                words[word] = address(output)
+        except (MemoryError, RuntimeError) as error:
+            raise Error(f"cannot prepare the tensors of {self._signature.name}: {error}") from error
+        if self._current_stream is not None:
+            self._call.stream = self._current_stream() or abi.LEGACY_STREAM
+            if self._foreign_on_gpu:  # their producer has ordered them only with the default stream
+                sys.modules["torch"].cuda.default_stream(self._device).synchronize()
+
+        if seconds is not None or self._signature.depends_on_data:
+            self._invoke_with_care(outputs, seconds)
+        elif self._invoke():
+            raise self._failure()
+        for name in self._widened:
+            outputs[name] = tensors.widen_bfloat16(outputs[name])
+        return outputs
+
+    def _invoke_with_care(self, outputs: dict[str, Any], seconds: Any) -> None:
+        """A run that changes the structs, which the next call needs as they were."""
+        try:
+            self._call.launch_seconds = seconds
+            if self._invoke():
+                raise self._failure()
+            for name, shape, bound in zip(outputs, self._shapes, self._bounds, strict=True):
+                if tuple(shape) != bound:
+                    outputs[name] = _shrink(outputs[name], tuple(shape))
+        finally:
+            self._call.launch_seconds = None
+            for shape, bound in zip(self._shapes, self._bounds, strict=True):
+                shape[:] = bound
+
+    def _failure(self) -> Error:
+        return Error(self._error.message.decode(errors="replace"))
+
+
+def _int64s(values: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+def _shrink(output: Any, shape: tuple[int, ...]) -> Any:
+    """The result at the start of a buffer that was sized for its upper bound."""
+    if isinstance(output, DeviceTensor):
+        output.shape = shape
+        return output
+    result = output.reshape(-1)[: math.prod(shape)].reshape(shape)
+    if 2 * math.prod(shape) >= math.prod(output.shape):
+        return result
+    # A view would keep the whole buffer alive.
+    return result.clone() if tensors.is_torch(result) else result.copy()

@@ -1,0 +1,126 @@
+"""A package's shared library, and what it says about itself."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from ctypes import byref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from buildtool.errors import Error
+from buildtool.loader import abi
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dynamic size and its limits."""
+
+    name: str
+    min: int
+    max: int
+    multiple_of: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or an output. Each extent of `shape` is a number, or an expression such as `4*seq`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    max_shape: tuple[int, ...]
+    written: bool  # an input that the model changes in place
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An entry point."""
+
+    index: int
+    name: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    launches: tuple[str, ...]
+    depends_on_data: bool
+
+
+def when_collected(owner: object, release: Callable[..., object], *arguments: object) -> None:
+    """Calls `release` once `owner` is gone, but not at exit, when a daemon thread may still be inside a call."""
+    weakref.finalize(owner, release, *arguments).atexit = False
+
+
+class Library:
+    """The loaded code. It is unloaded when nothing refers to it."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self._path = path
+        self._prefix = name.replace("-", "_")
+        try:
+            self._code = ctypes.CDLL(_name_for_dlopen(path), mode=os.RTLD_LOCAL)
+        except OSError as error:
+            raise Error(f"cannot load {path}: {error.strerror or str(error).split(': ', 1)[-1]}") from None
+        when_collected(self, _dlclose, self._code._handle)
+
+        info = self._describe("package", abi.PackageInfo())
+        if info.abi_version > abi.VERSION:
+            raise Error(f"{path} has ABI version {info.abi_version}, which is newer than this buildtool's; upgrade it")
+        self.version, self.target, self.precision = info.version.decode(), info.target.decode(), info.precision.decode()
+        self.on_gpu = info.device_type == abi.CUDA
+        self.has_state = bool(info.has_state)
+        dims = [self._describe("dim", abi.DimInfo(), index) for index in range(info.dim_count)]
+        self.dims = {dim.name.decode(): Dim(dim.name.decode(), dim.min, dim.max, dim.multiple_of) for dim in dims}
+        self.signatures = [self._signature(index) for index in range(info.entry_count)]
+
+    def function(self, name: str) -> Any:
+        """A function of the C API. It is valid only while this library is alive."""
+        try:
+            return getattr(self._code, f"{self._prefix}_{name}")
+        except (AttributeError, ValueError):
+            raise Error(f"{self._path} is not the library of a package named {self._prefix}") from None
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Calls a function of the C API, and raises its error."""
+        error = abi.ErrorBuffer()
+        if self.function(name)(*arguments, byref(error)):
+            raise Error(error.message.decode(errors="replace"))
+
+    def _describe(self, what: str, info: abi.Sized, *indices: int) -> Any:
+        self.call(f"describe_{what}", *indices, byref(info))
+        return info
+
+    def _signature(self, index: int) -> Signature:
+        info = self._describe("entry", abi.EntryInfo(), index)
+        return Signature(
+            index,
+            info.name.decode(),
+            tuple(self._tensor("input", index, i) for i in range(info.input_count)),
+            tuple(self._tensor("output", index, i) for i in range(info.output_count)),
+            tuple(info.launch_names[i].decode() for i in range(info.launch_count)),
+            bool(info.depends_on_data),
+        )
+
+    def _tensor(self, role: str, entry: int, index: int) -> TensorInfo:
+        info = self._describe(role, abi.TensorInfo(), entry, index)
+        texts = [info.shape_text[axis].decode() for axis in range(info.ndim)]
+        shape = tuple(int(text) if text.isdecimal() else text for text in texts)
+        max_shape = tuple(info.max_shape[axis] for axis in range(info.ndim))
+        return TensorInfo(info.name.decode(), info.dtype_name.decode(), shape, max_shape, bool(info.written))
+
+
+def _name_for_dlopen(path: Path) -> str:
+    """A spelling of the path that belongs to the file that is there now.
+
+    dlopen answers a name that it has seen with the old code, even after a rebuild has replaced the file. So the name
+    carries the file's inode number, written in binary with path components that change nothing.
+    """
+    path = path.resolve()
+    marks = "".join(".//" if bit == "1" else "./" for bit in f"{path.stat().st_ino:b}")
+    return f"{path.parent}/{marks}{path.name}"
+
+
+def _dlclose(handle: int) -> None:
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))

@@ -1,0 +1,213 @@
+"""Models, contexts and entries: what a Python caller holds."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import re
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from buildtool.errors import Error
+from buildtool.loader import abi
+from buildtool.loader.calls import ContextHandle, ModelHandle
+from buildtool.loader.library import Library, Signature
+
+_INT32_MAX = 2**31 - 1
+
+
+class _OneContext:
+    """Callers share a context, and take turns."""
+
+    def __init__(self, model: ModelHandle, options: abi.ContextOptions) -> None:
+        self._context = ContextHandle(model, options)
+        self._lock = threading.Lock()
+        _shared_contexts.add(self)
+
+    def run(self, signature: Signature, values: Sequence[Any], seconds: Any = None) -> dict[str, Any]:
+        with self._lock:
+            return self._context.run(signature, values, seconds)
+
+    def reset(self) -> None:
+        with self._lock:
+            self._context.model.library.call("context_reset", self._context.pointer)
+
+    def forget_other_threads(self) -> None:
+        """In a forked child. If a call was under way, C now refuses the context as busy, where the lock would hang."""
+        self._lock = threading.Lock()
+
+
+class _ManyContexts:
+    """Each caller takes an idle context, or makes another. For models without state."""
+
+    def __init__(self, model: ModelHandle, options: abi.ContextOptions) -> None:
+        self._model = model
+        self._options = options
+        self._idle: list[ContextHandle] = []
+
+    def run(self, signature: Signature, values: Sequence[Any], seconds: Any = None) -> dict[str, Any]:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = ContextHandle(self._model, self._options)
+        try:
+            return context.run(signature, values, seconds)
+        finally:
+            self._idle.append(context)
+
+    def reset(self) -> None:
+        """There is no state to reset."""
+
+
+_shared_contexts: weakref.WeakSet[_OneContext] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for context in _shared_contexts:
+        context.forget_other_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Entry:
+    """An entry point. Call it with the inputs, by name or in order, to get a dict of the outputs."""
+
+    def __init__(self, signature: Signature, contexts: _OneContext | _ManyContexts) -> None:
+        self.name = signature.name
+        self.inputs = signature.inputs
+        self.outputs = signature.outputs
+        self._signature = signature
+        self._names = tuple(info.name for info in signature.inputs)
+        self._run = contexts.run
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{info.name}: {info.dtype}[{', '.join(map(str, info.shape))}]" for info in infos)
+            for infos in (self.inputs, self.outputs)
+        )
+        return f"{self.name}({inputs}) -> {outputs}"
+
+    def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Any]:
+        return self._run(self._signature, self._arrange(ordered, named))
+
+    def profile(self, /, *ordered: Any, **named: Any) -> list[tuple[str, float]]:
+        """Runs once, and returns each kernel launch's name and its time in seconds."""
+        launches = self._signature.launches
+        seconds = (ctypes.c_double * len(launches))()
+        self._run(self._signature, self._arrange(ordered, named), seconds)
+        return list(zip(launches, seconds, strict=True))
+
+    def _arrange(self, ordered: tuple[Any, ...], named: dict[str, Any]) -> Sequence[Any]:
+        names = self._names
+        if len(ordered) + len(named) == len(names):
+            if not named:
+                return ordered
+            try:
+                return (*ordered, *map(named.__getitem__, names[len(ordered) :]))
+            except KeyError:
+                pass
+        raise Error(f"{self._mistake(len(ordered), named)}; {self.name} takes {', '.join(names) or 'no inputs'}")
+
+    def _mistake(self, ordered: int, named: dict[str, Any]) -> str:
+        for name in named:
+            if name not in self._names:
+                return f"there is no input '{name}'"
+            if name in self._names[:ordered]:
+                return f"input '{name}' was given twice"
+        missing = [name for name in self._names[ordered:] if name not in named]
+        return f"input '{missing[0]}' is missing" if missing else f"{ordered} inputs are too many"
+
+
+class Context:
+    """A workspace and a copy of the model's state. Calling it calls `forward`, or the only entry."""
+
+    def __init__(self, library: Library, contexts: _OneContext | _ManyContexts) -> None:
+        self._contexts = contexts
+        self.entries = {signature.name: Entry(signature, contexts) for signature in library.signatures}
+        self._default = next(iter(self.entries.values())) if len(self.entries) == 1 else self.entries.get("forward")
+
+    def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Any]:
+        entry = self._default
+        if entry is None:
+            raise Error(f"this model has several entries ({', '.join(self.entries)}); call one through .entries[name]")
+        return entry._run(entry._signature, entry._arrange(ordered, named))
+
+    def reset(self) -> None:
+        """Returns the state to the model's initial values."""
+        self._contexts.reset()
+
+
+class Model(Context):
+    """A loaded package. Any thread may call it. Its memory is released when nothing refers to it any more."""
+
+    def __init__(self, name: str, handle: ModelHandle) -> None:
+        library = handle.library
+        super().__init__(library, (_OneContext if library.has_state else _ManyContexts)(handle, abi.ContextOptions()))
+        self._handle = handle
+        self.name = name
+        self.version = library.version
+        self.target = library.target
+        self.precision = library.precision
+        self.dims = library.dims
+        self.has_state = library.has_state
+        self.device = f"cuda:{handle.device}" if library.on_gpu else "cpu"
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name} {self.version}, {self.target}, {self.precision}>"
+
+    def context(self, seed: int = 0, threads: int | None = None) -> Context:
+        """A context of its own, which starts from the model's initial state."""
+        options = abi.ContextOptions(seed=_integer("seed", seed, 0, 2**64 - 1), threads=_threads(threads))
+        return Context(self._handle.library, _OneContext(self._handle, options))
+
+    def update_weights(self, path: str | os.PathLike[str]) -> None:
+        """Switches to the archive of the same recipe, built from another checkpoint. Running calls keep the old."""
+        self._handle.library.call("model_update_weights", self._handle.pointer, os.fsencode(as_path(path)))
+
+
+def open_model(
+    library: Path,
+    weights: Path,
+    name: str,
+    threads: int | None = None,
+    device: object = None,
+    check_weights: bool = False,
+) -> Model:
+    """Loads a library and its weights without a manifest. `name` is the package's."""
+    kind, number = parse_device(device)
+    options = abi.ModelOptions(threads=_threads(threads), device=number, check_weights=bool(check_weights))
+    code = Library(as_path(library), name)
+    if kind not in (None, "cuda" if code.on_gpu else "cpu"):
+        raise Error(f"device is {device}, but this package was built for {code.target}")
+    return Model(name, ModelHandle(code, as_path(weights), options))
+
+
+def parse_device(device: object) -> tuple[str | None, int]:
+    """`cpu`, `cuda` or None for either, and the GPU's number."""
+    if device is None:
+        return None, 0
+    match = re.fullmatch(r"cpu|cuda|(?:cuda:)?([0-9]{1,9})", str(device))
+    if match is None:
+        raise Error(f"device must be 'cpu', 'cuda', 'cuda:N' or a GPU's number, not {device!r}")
+    return "cpu" if match[0] == "cpu" else "cuda", int(match[1] or 0)
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise Error(f"{path!r} is not a path")
+    return Path(os.path.expanduser(path))
+
+
+def _threads(threads: int | None) -> int:
+    return 0 if threads is None else _integer("threads", threads, 1, _INT32_MAX)
+
+
+def _integer(name: str, value: int, low: int, high: int) -> int:
+    if not hasattr(value, "__index__") or not low <= operator.index(value) <= high:
+        raise Error(f"{name} must be an integer from {low} to {high}, not {value!r}")
+    return operator.index(value)
