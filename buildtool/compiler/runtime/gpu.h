@@ -57,9 +57,15 @@ static inline buildtool_status bt_cu_check(const bt_gpu *gpu, bt_cu_result resul
 /* Calls a driver function, and returns from the caller if it fails. Uses the caller's `gpu` and `error`. */
 #define BT_CU(action, call) BT_TRY(bt_cu_check(gpu, gpu->cu.call, action, error))
 
+/* What the calling thread's driver state was. */
+typedef struct {
+    int pushed, relaxed;
+    bt_cu_capture_mode capture_mode;
+} bt_caller;
+
 /* Makes the model's CUDA context current, and then the caller's again. `bt_leave_gpu` returns `status`. */
-buildtool_status bt_enter_gpu(const bt_gpu *gpu, int *switched, buildtool_error *error);
-buildtool_status bt_leave_gpu(const bt_gpu *gpu, int switched, buildtool_status status);
+buildtool_status bt_enter_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_error *error);
+buildtool_status bt_leave_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_status status);
 
 buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
                                     buildtool_error *error);

@@ -95,11 +95,7 @@ static buildtool_status attach(bt_queue *queue, buildtool_error *error) {
     /* Kernels reach this memory at the host's own address for it. */
     size_t flag_bytes = ((size_t)bt_the_program.check_count + 1) * sizeof *context->frame.flags;
     void *flags;
-    bt_cu_capture_mode mode = BT_CU_STREAM_CAPTURE_MODE_RELAXED;
-    BT_CU("allocate pinned memory", swap_capture_mode(&mode));
-    bt_cu_result result = gpu->cu.allocate_pinned(&flags, flag_bytes, BT_CU_MEMHOSTALLOC_DEVICEMAP);
-    gpu->cu.swap_capture_mode(&mode);
-    BT_TRY(bt_cu_check(gpu, result, "allocate pinned memory", error));
+    BT_CU("allocate pinned memory", allocate_pinned(&flags, flag_bytes, BT_CU_MEMHOSTALLOC_DEVICEMAP));
     context->frame.flags = memset(flags, 0, flag_bytes);
 
     if (bt_the_program.state_bytes)
@@ -113,9 +109,9 @@ buildtool_status bt_device_attach(buildtool_context *context, buildtool_error *e
     if (!queue) return bt_no_memory(error, "the context");
     queue->gpu = context->model->gpu;
     queue->context = context;
-    int switched;
-    BT_TRY(bt_enter_gpu(queue->gpu, &switched, error));
-    return bt_leave_gpu(queue->gpu, switched, attach(queue, error));
+    bt_caller caller;
+    BT_TRY(bt_enter_gpu(queue->gpu, &caller, error));
+    return bt_leave_gpu(queue->gpu, &caller, attach(queue, error));
 }
 
 void bt_device_detach(buildtool_context *context) {
@@ -123,8 +119,8 @@ void bt_device_detach(buildtool_context *context) {
     if (!queue) return;
     const bt_gpu *gpu = queue->gpu;
     /* If the driver has failed these calls do too, but the host's memory must still be freed. */
-    int switched;
-    bt_enter_gpu(gpu, &switched, NULL);
+    bt_caller caller;
+    bt_enter_gpu(gpu, &caller, NULL);
     drain(queue, NULL);
     bt_drop_graphs(queue);
     for (struct bt_retired *retired; (retired = queue->retired); free(retired)) {
@@ -139,7 +135,7 @@ void bt_device_detach(buildtool_context *context) {
     if (context->frame.flags) gpu->cu.free_pinned(context->frame.flags);
     if (queue->handover) gpu->cu.destroy_event(queue->handover);
     if (queue->own_stream) gpu->cu.destroy_stream(queue->own_stream);
-    bt_leave_gpu(gpu, switched, BUILDTOOL_OK);
+    bt_leave_gpu(gpu, &caller, BUILDTOOL_OK);
     free(queue->host_staging.data);
     free(queue);
 }
@@ -164,16 +160,16 @@ static buildtool_status load_state(bt_queue *queue, buildtool_error *error) {
 buildtool_status bt_device_load_state(buildtool_context *context, buildtool_error *error) {
     if (!bt_the_program.state_bytes) return BUILDTOOL_OK;
     bt_queue *queue = context->frame.backend;
-    int switched;
-    BT_TRY(bt_enter_gpu(queue->gpu, &switched, error));
-    return bt_leave_gpu(queue->gpu, switched, load_state(queue, error));
+    bt_caller caller;
+    BT_TRY(bt_enter_gpu(queue->gpu, &caller, error));
+    return bt_leave_gpu(queue->gpu, &caller, load_state(queue, error));
 }
 
 buildtool_status bt_device_finish(buildtool_context *context, buildtool_error *error) {
     bt_queue *queue = context->frame.backend;
-    int switched;
-    BT_TRY(bt_enter_gpu(queue->gpu, &switched, error));
-    return bt_leave_gpu(queue->gpu, switched, finish(queue, error));
+    bt_caller caller;
+    BT_TRY(bt_enter_gpu(queue->gpu, &caller, error));
+    return bt_leave_gpu(queue->gpu, &caller, finish(queue, error));
 }
 
 /* Why this call has to wait for the GPU, or NULL if it need not. */
@@ -246,7 +242,7 @@ static buildtool_status execute(bt_queue *queue, const buildtool_call *call, bui
 
 buildtool_status bt_device_execute(buildtool_context *context, const buildtool_call *call, buildtool_error *error) {
     bt_queue *queue = context->frame.backend;
-    int switched;
-    BT_TRY(bt_enter_gpu(queue->gpu, &switched, error));
-    return bt_leave_gpu(queue->gpu, switched, execute(queue, call, error));
+    bt_caller caller;
+    BT_TRY(bt_enter_gpu(queue->gpu, &caller, error));
+    return bt_leave_gpu(queue->gpu, &caller, execute(queue, call, error));
 }

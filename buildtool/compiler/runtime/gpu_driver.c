@@ -22,7 +22,8 @@ static buildtool_status load_driver(bt_gpu *gpu, buildtool_error *error) {
     gpu->library = dlopen(DRIVER, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
     if (!gpu->library)
         return bt_fail(error, BUILDTOOL_UNSUPPORTED,
-                       "this package was built for %s, but there is no NVIDIA driver (%s)", bt_the_program.target, dlerror());
+                       "this package was built for %s, but there is no NVIDIA driver (%s)",
+                       bt_the_program.target, dlerror());
     const char *missing = NULL;
 #define FIND(name, symbol, parameters) gpu->cu.name = (bt_cu_result(*) parameters)dlsym(gpu->library, #symbol);
 #define REQUIRE(name, symbol, parameters) missing = gpu->cu.name ? missing : #symbol;
@@ -74,31 +75,28 @@ void bt_disconnect(bt_gpu *gpu) {
     if (gpu->library) dlclose(gpu->library);
 }
 
-buildtool_status bt_enter_gpu(const bt_gpu *gpu, int *switched, buildtool_error *error) {
+buildtool_status bt_enter_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_error *error) {
+    *caller = (bt_caller){.capture_mode = BT_CU_STREAM_CAPTURE_MODE_RELAXED};
     bt_cu_context current;
-    *switched = 0;
     BT_CU("use the GPU", current_context(&current));
-    if (current == gpu->context) return BUILDTOOL_OK;
-    BT_CU("use the GPU", push_context(gpu->context));
-    *switched = 1;
+    if (current != gpu->context) BT_CU("use the GPU", push_context(gpu->context));
+    caller->pushed = current != gpu->context;
+    /* While any stream is being captured, allocating or waiting would spoil that capture, unless a thread opts out. */
+    caller->relaxed = !gpu->cu.swap_capture_mode(&caller->capture_mode);
     return BUILDTOOL_OK;
 }
 
-buildtool_status bt_leave_gpu(const bt_gpu *gpu, int switched, buildtool_status status) {
+buildtool_status bt_leave_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_status status) {
     bt_cu_context ours;
-    if (switched) gpu->cu.pop_context(&ours);
+    if (caller->relaxed) gpu->cu.swap_capture_mode(&caller->capture_mode);
+    if (caller->pushed) gpu->cu.pop_context(&ours);
     return status;
 }
 
-/* While any stream is being captured, allocating or freeing would spoil that capture, unless the thread opts out. */
-
 buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
                                     buildtool_error *error) {
-    bt_cu_capture_mode mode = BT_CU_STREAM_CAPTURE_MODE_RELAXED;
     bt_cu_address address;
-    BT_CU("allocate GPU memory", swap_capture_mode(&mode));
     bt_cu_result result = gpu->cu.allocate(&address, bytes);
-    gpu->cu.swap_capture_mode(&mode);
     if (result == BT_CUDA_ERROR_OUT_OF_MEMORY)
         return bt_fail(error, BUILDTOOL_OUT_OF_MEMORY, "the GPU is out of memory for %s (%zu bytes)", purpose, bytes);
     BT_TRY(bt_cu_check(gpu, result, "allocate GPU memory", error));
@@ -107,9 +105,5 @@ buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char 
 }
 
 void bt_free_on_gpu(const bt_gpu *gpu, const char *data) {
-    if (!data) return;
-    bt_cu_capture_mode mode = BT_CU_STREAM_CAPTURE_MODE_RELAXED;
-    int swapped = !gpu->cu.swap_capture_mode(&mode);
-    gpu->cu.free(bt_address(data));
-    if (swapped) gpu->cu.swap_capture_mode(&mode);
+    if (data) gpu->cu.free(bt_address(data));
 }

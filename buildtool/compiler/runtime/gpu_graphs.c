@@ -204,7 +204,7 @@ buildtool_status bt_replay(bt_queue *queue) {
     graphs->arena = frame->arena;
     graphs->weights = frame->weights;
 
-    int found;
+    int found = 0;
     uint64_t hash = hash_of(context);
     graph *slot = graphs->open = find(graphs, context, hash, &found);
     buildtool_status status = BUILDTOOL_OK;

@@ -38,38 +38,38 @@ buildtool_status bt_device_open(buildtool_model *model, buildtool_error *error) 
     bt_gpu *gpu = model->gpu = calloc(1, sizeof *gpu + (size_t)bt_the_program.gpu_kernel_count * sizeof *gpu->kernels);
     if (!gpu) return bt_no_memory(error, "the model");
     BT_TRY(bt_connect(gpu, model->options.device, error));
-    int switched;
-    BT_TRY(bt_enter_gpu(gpu, &switched, error));
-    return bt_leave_gpu(gpu, switched, load_kernels(gpu, error));
+    bt_caller caller;
+    BT_TRY(bt_enter_gpu(gpu, &caller, error));
+    return bt_leave_gpu(gpu, &caller, load_kernels(gpu, error));
 }
 
 void bt_device_close(buildtool_model *model) {
     bt_gpu *gpu = model->gpu;
     if (!gpu) return;
-    int switched;
-    if (gpu->context && !bt_enter_gpu(gpu, &switched, NULL)) {
+    bt_caller caller;
+    if (gpu->context && !bt_enter_gpu(gpu, &caller, NULL)) {
         for (int32_t i = 0; i < bt_the_program.gpu_kernel_count; i++)
             if (gpu->kernels[i].module) gpu->cu.unload_module(gpu->kernels[i].module);
-        bt_leave_gpu(gpu, switched, BUILDTOOL_OK);
+        bt_leave_gpu(gpu, &caller, BUILDTOOL_OK);
     }
     bt_disconnect(gpu);
     free(gpu);
 }
 
 buildtool_status bt_device_allocate(buildtool_model *model, size_t bytes, void **data, buildtool_error *error) {
-    int switched;
+    bt_caller caller;
     char *memory = NULL;
-    BT_TRY(bt_enter_gpu(model->gpu, &switched, error));
+    BT_TRY(bt_enter_gpu(model->gpu, &caller, error));
     buildtool_status status = bt_allocate_on_gpu(model->gpu, bytes, "a buffer", &memory, error);
     *data = memory;
-    return bt_leave_gpu(model->gpu, switched, status);
+    return bt_leave_gpu(model->gpu, &caller, status);
 }
 
 void bt_device_free(buildtool_model *model, void *data) {
-    int switched;
-    if (bt_enter_gpu(model->gpu, &switched, NULL)) return;
+    bt_caller caller;
+    if (bt_enter_gpu(model->gpu, &caller, NULL)) return;
     bt_free_on_gpu(model->gpu, data);
-    bt_leave_gpu(model->gpu, switched, BUILDTOOL_OK);
+    bt_leave_gpu(model->gpu, &caller, BUILDTOOL_OK);
 }
 
 /* On a stream of its own, so that an update does not hold up the runs under way. */
@@ -98,11 +98,11 @@ static buildtool_status place_weights(const bt_gpu *gpu, const char *mapping, co
 
 buildtool_status bt_device_place_weights(buildtool_model *model, const char *mapping, const char **base,
                                          buildtool_error *error) {
-    int switched;
-    buildtool_status status = bt_enter_gpu(model->gpu, &switched, error);
+    bt_caller caller;
+    buildtool_status status = bt_enter_gpu(model->gpu, &caller, error);
     if (!status) status = place_weights(model->gpu, mapping, base, error);
     bt_unmap_archive(mapping);
-    return bt_leave_gpu(model->gpu, switched, status);
+    return bt_leave_gpu(model->gpu, &caller, status);
 }
 
 void bt_device_drop_weights(buildtool_model *model, const char *base) {
