@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 import weakref
 from collections.abc import Callable
 from ctypes import byref
@@ -13,6 +14,8 @@ from typing import Any
 
 from buildtool.errors import Error
 from buildtool.loader import abi
+
+_ELF_HEADER = struct.Struct("<6s34xQ10xHH")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Library:
         self._path = path
         self._prefix = name.replace("-", "_")
         try:
+            _check_length(path)
             self._code = ctypes.CDLL(_name_for_dlopen(path), mode=os.RTLD_LOCAL)
         except OSError as error:
             raise Error(f"cannot load {path}: {error.strerror or str(error).split(': ', 1)[-1]}") from None
@@ -109,6 +113,16 @@ class Library:
         shape = tuple(int(text) if text.isdecimal() else text for text in texts)
         max_shape = tuple(info.max_shape[axis] for axis in range(info.ndim))
         return TensorInfo(info.name.decode(), info.dtype_name.decode(), shape, max_shape, bool(info.written))
+
+
+def _check_length(path: Path) -> None:
+    """dlopen answers a truncated file with SIGBUS. The table of sections is the last thing in a whole one."""
+    with path.open("rb") as file:
+        header, length = file.read(_ELF_HEADER.size), os.fstat(file.fileno()).st_size
+    if len(header) == _ELF_HEADER.size:
+        magic, table, entry_bytes, entries = _ELF_HEADER.unpack(header)
+        if magic == b"\x7fELF\x02\x01" and length < (whole := table + entry_bytes * entries):
+            raise Error(f"{path} is truncated: it has {length} bytes, and should have {whole}")
 
 
 def _name_for_dlopen(path: Path) -> str:

@@ -151,9 +151,9 @@ def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
 
 def torch_maker(dtype: str, shape: tuple[int, ...], device: tuple[int, int]) -> Callable[[], Any]:
     torch = sys.modules["torch"]
-    # new_empty has no dtype or device to parse in each call.
+    # new_empty has no dtype or device to parse in each call, and parses separate extents faster than a tuple.
     like = torch.empty(0, dtype=getattr(torch, dtype), device="cpu" if device == HOST else f"cuda:{device[1]}")
-    return partial(like.new_empty, shape)
+    return partial(like.new_empty, *shape) if shape else partial(like.new_empty, ())
 
 
 def torch_stream_reader(device: int) -> Callable[[], int]:
