@@ -7,3 +7,11 @@ class Error(Exception):
 
 class CompileError(Error):
     """A model cannot be compiled as it stands."""
+
+
+class UsageError(Error):
+    """The request is at fault, not the build. The command line exits with status 2."""
+
+
+class RecipeError(UsageError):
+    """A recipe has mistakes. The message lists them all, each as `file:line:column: cause`."""

@@ -1,0 +1,74 @@
+"""The commands that run a package: verify, run and bench."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from buildtool import archive, host, loader
+from buildtool.cli.tables import print_table
+from buildtool.errors import Error, UsageError
+from buildtool.package import accuracy, contents, manifest
+from buildtool.package.running import Benchmark, as_inputs, choose_entry, measure_errors
+from buildtool.tensor_files import SUFFIXES, read_tensors, write_tensors
+from buildtool.wording import duration, shown
+
+
+def verify(options: Namespace) -> None:
+    folder = loader.find_package(options.package, options.precision)
+    fields = manifest.read(folder)
+    print(f"checksums: {contents.check_files(folder, manifest.identity_in(fields))} files match")
+    archive.check(folder / fields["files"]["weights"], fields["alignment"])
+    print("weights: whole and aligned")
+    if why_not := host.why_not_runnable(host.resolve_target(fields["target"])):
+        print(f"reference cases: not run, because {why_not}")
+        return
+    verdict = accuracy.judge(fields["accuracy"], measure_errors(folder, lambda *_: None))
+    if not verdict["verified"]:
+        raise Error(f"the reference cases fail:\n{accuracy.explain_failure(verdict, fields['precision'])}")
+    for record in verdict["outputs"]:
+        limit = "no limit was recorded" if record["limit"] is None else f"within {record['limit']:.2e}"
+        print(f"reference cases: the error of {accuracy.output_name(record)} is {record['error']:.2e}, {limit}")
+
+
+def run(options: Namespace) -> None:
+    for path in (options.input, options.output):
+        if path.suffix not in SUFFIXES:
+            raise UsageError(f"{shown(path)}: expected a {' or '.join(SUFFIXES)} file")
+    model = loader.load(options.package, threads=options.threads, precision=options.precision)
+    outputs = choose_entry(model, options.entry)(**as_inputs(read_tensors(options.input)))
+    write_tensors(options.output, outputs)
+    print_table((name, f"{array.dtype}{list(array.shape)}") for name, array in outputs.items())
+
+
+def bench(options: Namespace) -> None:
+    folder = loader.find_package(options.package, options.precision)
+    benchmark = Benchmark.of(folder, manifest.read(folder), options.entry, dict(options.dim), options.threads)
+    latencies = benchmark.latencies(options.seconds)
+    percentiles = {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 90, 99)}
+    rate = 1 / statistics.fmean(latencies)
+    kernels = benchmark.profile(options.seconds / 2) if options.profile else []
+    if options.json:
+        result: dict[str, Any] = {"entry": benchmark.entry.name, "dims": benchmark.sizes, "calls": len(latencies)}
+        result |= {"seconds": {"min": min(latencies), **percentiles}, "calls_per_second": rate}
+        if options.profile:
+            result["kernels"] = [dict(zip(("name", "launches", "seconds"), row, strict=True)) for row in kernels]
+        print(json.dumps(result))
+        return
+    items = f", {rate * benchmark.sizes['batch']:,.1f} items/s" if "batch" in benchmark.sizes else ""
+    print_table(
+        [
+            ("package", shown(folder)),
+            ("call", f"{benchmark.entry.name}({manifest.settings_text(benchmark.sizes)}), {len(latencies):,} times"),
+            ("latency", ", ".join(f"{name} {duration(value)}" for name, value in percentiles.items())),
+            ("throughput", f"{rate:,.1f} calls/s{items}"),
+        ]
+    )
+    if kernels:
+        total = sum(seconds for *_, seconds in kernels) or 1
+        rows = [(name, launches, duration(seconds), f"{seconds / total:.1%}") for name, launches, seconds in kernels]
+        print_table([("kernel", "launches", "time", "share"), *rows], "Time per kernel")

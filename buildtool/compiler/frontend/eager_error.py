@@ -1,0 +1,99 @@
+"""Measures the error that eager PyTorch itself makes at a precision. The accuracy gate's limit follows from it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from buildtool.compiler.frontend.blame import blamed_on_model
+from buildtool.compiler.frontend.eager import EagerModel, to_torch
+from buildtool.compiler.frontend.request import EntryRequest
+from buildtool.errors import CompileError
+from buildtool.reference import Case, Errors, pooled_errors
+
+aten = torch.ops.aten
+
+# The references are fp32, so fp32's own error shows against fp64.
+_DTYPES = {"fp32": torch.float64, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def eager_errors(
+    model: torch.nn.Module,
+    entries: Sequence[EntryRequest],
+    cases: Sequence[Case],
+    precision: str,
+    progress: Callable[[str, int, int], None],
+) -> Errors:
+    """Casts `model` in place."""
+    dtype = _DTYPES[precision]
+
+    def measure(input_dtype: torch.dtype, setting: Any) -> Errors:
+        eager = EagerModel(model, entries)
+        remaining = iter(range(len(cases)))
+
+        def run(case: Case) -> dict[str, np.ndarray]:
+            progress(f"running eager for {precision}", next(remaining), len(cases))
+            if not case.continues:
+                eager.reset()
+            inputs = {name: to_torch(tensor) for name, tensor in case.tensors().items()}
+            inputs = {name: t.to(input_dtype) if t.dtype == torch.float32 else t for name, t in inputs.items()}
+            with blamed_on_model(f"the model fails in eager at {precision}"), setting, _Products(precision):
+                return eager.run(case.entry, inputs)
+
+        try:
+            return pooled_errors(cases, run)
+        finally:
+            eager.reset()
+
+    if precision != "tf32":
+        model.to(dtype)
+    try:
+        return measure(dtype, contextlib.nullcontext())
+    except CompileError:
+        if precision not in ("bf16", "fp16"):
+            raise
+    # Some models make fp32 tensors of their own and mix them with their weights, which only autocast allows.
+    model.float()
+    return measure(torch.float32, torch.autocast("cpu", dtype))
+
+
+class _Products(TorchDispatchMode):
+    """Computes products as hardware for the precision does: rounded operands, fp32 sums, one rounding at the end.
+
+    Few CPUs have such hardware, and torch's fallback for the others is too slow for a build.
+    """
+
+    def __init__(self, precision: str) -> None:
+        super().__init__()
+        self.precision = precision
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.overloadpacket is aten._assert_tensor_metadata:
+            return None  # a .pt2 file asserts the dtypes with which it was exported
+        if self.precision == "tf32" and operator.overloadpacket is _ATTENTION:
+            return operator(*map(_rounded_to_tf32, args[:3]), *args[3:], **kwargs)
+        if operator.overloadpacket not in _PRODUCTS or kwargs.get("out") is not None:
+            return operator(*args, **kwargs)
+        if self.precision == "tf32":
+            return operator(*tree_map_only(torch.Tensor, _rounded_to_tf32, args), **kwargs)
+        dtype = _DTYPES[self.precision]
+        if not any(isinstance(operand, torch.Tensor) and operand.dtype == dtype for operand in args):
+            return operator(*args, **kwargs)
+        wide = torch.promote_types(dtype, torch.float32)
+        return operator(*tree_map_only(torch.Tensor, lambda t: t.to(dtype).to(wide), args), **kwargs).to(dtype)
+
+
+def _rounded_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype != torch.float32:
+        return tensor
+    # Tensor cores drop the low 13 bits of the significand.
+    return (tensor.view(torch.int32) & ~0x1FFF).view(torch.float32)

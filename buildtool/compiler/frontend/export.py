@@ -1,0 +1,47 @@
+"""The front end from start to finish: from a request to the graph, the raw weights and the reference cases."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from buildtool import archive
+from buildtool.compiler.frontend.capture import capture
+from buildtool.compiler.frontend.cases import reference_cases
+from buildtool.compiler.frontend.eager import EagerModel
+from buildtool.compiler.frontend.request import ExportRequest
+from buildtool.compiler.frontend.translate import ExportedEntry, translate
+from buildtool.compiler.ir import serialise
+from buildtool.reference import write_cases
+
+
+def export_model(
+    model: torch.nn.Module, request: ExportRequest, folder: Path, progress: Callable[[str, int, int], None]
+) -> None:
+    """Writes graph.json, dims.json, weights.safetensors and reference.safetensors."""
+    eager = EagerModel(model, request.entries)
+    entries: list[ExportedEntry] = []
+    for entry in request.entries:
+        progress(f"tracing {entry.name}", len(entries), len(request.entries))
+        entries.append(capture(eager, entry, request.dims))
+    progress("translating", 0, 0)
+    graph, weights = translate(entries, request.dims)
+    (folder / "graph.json").write_text(serialise.dumps(graph), encoding="utf-8")
+    (folder / "dims.json").write_text(json.dumps([asdict(dim) for dim in request.dims]))
+    _write_weights(folder / "weights.safetensors", weights)
+    write_cases(folder / "reference.safetensors", reference_cases(eager, request, progress))
+
+
+def _write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
+    specs = [
+        archive.TensorSpec(name, str(value.dtype).removeprefix("torch."), tuple(value.shape))
+        for name, value in weights.items()
+    ]
+    with archive.create(path, archive.plan_layout(specs)) as places:
+        for name, value in weights.items():
+            if value.numel():
+                places[name][:] = value.detach().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -1,0 +1,55 @@
+"""Which model to read and how to call it. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from buildtool.compiler.options import Dim, Extent, TensorInput
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    kind: str  # huggingface, timm, python or exported
+    name: str  # a hub id, a timm name or a module's name; with `path`, that file's name
+    folder: Path  # the recipe's, where a module's name is looked up first
+    path: Path | None = None  # the local file or folder, where there is one
+    factory: str = ""  # the transformers class, or the name inside the Python module
+    args: dict[str, Any] = field(default_factory=dict)
+    revision: str | None = None
+    checkpoint: Path | None = None
+    random: bool = False
+    trust_remote_code: bool = False
+
+    @property
+    def uses_hub(self) -> bool:
+        if self.kind == "timm":
+            return not self.random and self.checkpoint is None
+        return self.kind == "huggingface" and self.path is None
+
+
+@dataclass(frozen=True)
+class EntryRequest:
+    name: str
+    method: str
+    tensors: tuple[TensorInput, ...]  # empty only for a .pt2 file, which then supplies them
+    constants: dict[str, Any] = field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    outputs: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    source: ModelSource
+    dims: tuple[Dim, ...]
+    entries: tuple[EntryRequest, ...]
+    samples: tuple[Path, ...] = ()
+
+
+def spell_extent(extent: Extent) -> int | str:
+    """As a recipe writes it."""
+    if extent.dim is None:
+        return extent.offset
+    scaled = extent.dim if extent.scale == 1 else f"{extent.scale}*{extent.dim}"
+    return f"{scaled}{extent.offset:+}" if extent.offset else scaled

@@ -1,0 +1,119 @@
+"""Runs a package: on its reference cases, and against the clock."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from buildtool import loader
+from buildtool.errors import UsageError
+from buildtool.package.manifest import dim_text
+from buildtool.recipe.shapes import parse_extent
+from buildtool.reference import Case, Errors, Generated, pooled_errors, read_cases
+from buildtool.tensor_files import Tensor
+from buildtool.wording import suggestion
+
+_REFERENCE = "reference.safetensors"
+_WARM_UP_CALLS = 3
+_FEWEST_CALLS = 5
+_MOST_CALLS = 1_000_000
+
+
+def as_inputs(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Copies, since a model may write to its inputs."""
+    return {
+        name: loader.bfloat16(array.copy()) if dtype == "bfloat16" else array.copy()
+        for name, (dtype, array) in tensors.items()
+    }
+
+
+def measure_errors(folder: Path, progress: Callable[[str, int, int], None]) -> Errors:
+    """The library's errors against eager's results in the package."""
+    return errors_of(loader.load(folder), read_cases(folder / _REFERENCE), progress)
+
+
+def errors_of(model: loader.Model, cases: Sequence[Case], progress: Callable[[str, int, int], None]) -> Errors:
+    context = model.context()
+    done = iter(range(len(cases)))
+
+    def run(case: Case) -> Mapping[str, np.ndarray]:
+        progress("checking against eager", next(done), len(cases))
+        if not case.continues:
+            context.reset()
+        return context.entries[case.entry](**as_inputs(case.tensors()))
+
+    return pooled_errors(cases, run)
+
+
+def choose_entry(model: loader.Model, name: str | None) -> loader.Entry:
+    name = name or ("forward" if len(model.entries) > 1 else next(iter(model.entries)))
+    if name not in model.entries:
+        raise UsageError(f"there is no entry '{name}'; choose one with --entry: {', '.join(model.entries)}")
+    return model.entries[name]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One entry of a package, with generated inputs of chosen sizes."""
+
+    model: loader.Model
+    entry: loader.Entry
+    sizes: dict[str, int]
+    inputs: dict[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls, folder: Path, manifest: dict[str, Any], entry_name: str | None, chosen: dict[str, int], threads: int | None
+    ) -> Benchmark:
+        """A size that is not `chosen` comes from the first tuning point."""
+        dims = {dim["name"]: dim for dim in manifest["dims"]}
+        for name, size in chosen.items():
+            if name not in dims:
+                raise UsageError(f"there is no dim '{name}'; {suggestion(name, dims, 'dims')}")
+            if size not in range(dims[name]["min"], dims[name]["max"] + 1, dims[name]["multiple_of"]):
+                raise UsageError(f"{name}={size} is outside this package's {dim_text(dims[name])}")
+        model = loader.load(folder, threads=threads)
+        entry = choose_entry(model, entry_name)
+        case = next(case for case in read_cases(folder / _REFERENCE) if case.entry == entry.name)
+        defaults = {**case.sizes, **next(iter(manifest["tuning"]["points"]), {}), **chosen}
+        sizes = {name: defaults[name] for name in case.sizes}
+        tensors = {}
+        for info in entry.inputs:
+            recipe, extents = case.inputs[info.name], filter(None, map(parse_extent, info.shape))
+            assert isinstance(recipe, Generated)
+            shape = tuple(extent.offset + (extent.scale * sizes[extent.dim] if extent.dim else 0) for extent in extents)
+            tensors[info.name] = replace(recipe, shape=shape).tensor()
+        return cls(model, entry, sizes, as_inputs(tensors))
+
+    def latencies(self, seconds: float) -> list[float]:
+        def timed() -> float:
+            start = time.perf_counter()
+            self.entry(**self.inputs)
+            return time.perf_counter() - start
+
+        return self._repeat(timed, seconds)
+
+    def profile(self, seconds: float) -> list[tuple[str, int, float]]:
+        """Each kernel's name, its launches in one call and their median time together, slowest first."""
+        runs = self._repeat(lambda: self.entry.profile(**self.inputs), seconds)
+        times: dict[str, list[float]] = defaultdict(list)
+        for launch in zip(*runs, strict=True):
+            times[launch[0][0]].append(statistics.median(taken for _, taken in launch))
+        return sorted(((name, len(each), sum(each)) for name, each in times.items()), key=lambda row: -row[2])
+
+    def _repeat(self, call: Callable[[], Any], seconds: float) -> list[Any]:
+        results: list[Any] = []
+        deadline = time.monotonic() + seconds
+        while len(results) < _WARM_UP_CALLS + _FEWEST_CALLS or (
+            time.monotonic() < deadline and len(results) < _MOST_CALLS
+        ):
+            self.model.reset()
+            results.append(call())
+        return results[_WARM_UP_CALLS:]

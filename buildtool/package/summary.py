@@ -1,0 +1,46 @@
+"""A manifest as rows of text, for `inspect` and the HTML report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from buildtool.package.manifest import settings_text, tensor_text
+
+
+def facts(manifest: dict[str, Any]) -> list[tuple[str, str]]:
+    source, needs, accuracy = manifest["source"], manifest["requires"], manifest["accuracy"]
+    model = f"{source['name']} ({source['kind']})" + (f" at {source['commit'][:12]}" if source["commit"] else "")
+    weights = {"random": ", with random weights", "checkpoint": ", with a checkpoint's weights"}
+    requirements = [needs["machine"], *(f"{key} {needs[key]} or later" for key in ("glibc", "driver") if needs[key])]
+    note = f": {accuracy['note']}" if "note" in accuracy else ""
+    return [
+        ("package", f"{manifest['name']} {manifest['version']}"),
+        ("target", manifest["target"] + (f", {manifest['threads']} threads" if manifest["threads"] else "")),
+        ("precision", manifest["precision"]),
+        ("model", model + weights.get(source["weights"], "")),
+        ("requires", ", ".join(requirements)),
+        ("tuning", "timed on the target" if manifest["tuning"]["timed"] else "not timed: the cost model's choices"),
+        ("verified", ("yes" if accuracy["verified"] else "no") + note),
+        ("built with", ", ".join(f"{tool} {version}" for tool, version in manifest["built_with"].items())),
+    ]
+
+
+def signature(entry: dict[str, Any]) -> list[tuple[str, str, str]]:
+    return [(role, tensor["name"], tensor_text(tensor)) for role in ("input", "output") for tensor in entry[f"{role}s"]]
+
+
+def memory(manifest: dict[str, Any]) -> list[tuple[str, int]]:
+    return [
+        ("library", manifest["sizes"]["library"]),
+        ("weights", manifest["sizes"]["weights"]),
+        *([("state of a context", manifest["state_bytes"])] if manifest["state_bytes"] else []),
+        *((f"workspace of {entry['name']}, at most", entry["max_arena_bytes"]) for entry in manifest["entries"]),
+    ]
+
+
+def configurations(manifest: dict[str, Any], kernel: dict[str, Any]) -> list[str]:
+    """One line, or one for each tuning point where they differ."""
+    texts = [settings_text(configuration) or "-" for configuration in kernel["configurations"]]
+    if len(set(texts)) <= 1:
+        return texts[:1] or ["-"]
+    return [f"{settings_text(point)}: {text}" for point, text in zip(manifest["tuning"]["points"], texts, strict=False)]

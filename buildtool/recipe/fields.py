@@ -1,0 +1,181 @@
+"""A checked recipe, with its defaults filled in."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from buildtool.compiler.frontend.request import EntryRequest, ExportRequest, ModelSource, spell_extent
+from buildtool.compiler.options import Dim, TensorInput
+from buildtool.recipe.shapes import parse_extent
+from buildtool.recipe.tree import Node
+
+SOURCE_KINDS = ("huggingface", "timm", "python", "exported")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One package to build. A file with a matrix gives several."""
+
+    file: Path
+    coordinates: dict[str, object]  # the matrix's values for this one
+    name: str
+    version: str
+    export: ExportRequest
+    depends: tuple[Path, ...]
+    labels: dict[Path, str]  # each path that the recipe names, spelt so that it holds in another checkout
+    tune: dict[str, tuple[int, ...]]
+    precision: str
+    target: str  # may still be `cpu` or `cuda`
+    threads: int | None
+    cc: tuple[str, ...]
+    autotune: str
+    tolerance: float | None
+    skip_verify: bool
+    alignment: int
+    formats: tuple[str, ...]
+    variant: str
+
+    def export_settings(self) -> dict[str, Any]:
+        """Everything that the recipe says about the model and how it is called, under the recipe's own names."""
+        source = self.export.source
+        settings: dict[str, Any] = {
+            f"model.{source.kind}": self.labels[source.path] if source.path else source.name,
+            "model.class": source.factory or None,
+            "model.revision": source.revision,
+            "model.weights": self.labels[source.checkpoint]
+            if source.checkpoint
+            else "random"
+            if source.random
+            else None,
+            "model.trust_remote_code": source.trust_remote_code,
+            "samples": [self.labels[sample] for sample in self.export.samples],
+            **{f"model.args.{key}": json.dumps(value) for key, value in source.args.items()},
+        }
+        for dim in self.export.dims:
+            settings |= {f"dims.{dim.name}.{key}": getattr(dim, key) for key in ("min", "max", "multiple_of")}
+        for entry in self.export.entries:
+            prefix = "" if entry.name == "forward" else f"entries.{entry.name}."
+            settings[f"{prefix}method"] = entry.method
+            settings[f"{prefix}inputs"] = [tensor.name for tensor in entry.tensors]
+            settings[f"{prefix}outputs"] = entry.outputs
+            for tensor in entry.tensors:
+                settings[f"{prefix}inputs.{tensor.name}.dtype"] = tensor.dtype
+                settings[f"{prefix}inputs.{tensor.name}.shape"] = [spell_extent(extent) for extent in tensor.shape]
+                settings[f"{prefix}inputs.{tensor.name}.range"] = entry.ranges.get(tensor.name)
+            settings |= {f"{prefix}inputs.{name}.value": json.dumps(value) for name, value in entry.constants.items()}
+        return settings
+
+
+def path_of(node: Node, text: str | None = None) -> Path:
+    """The path that a node spells, relative to wherever the node was written."""
+    return Path(os.path.abspath(node.at.folder / os.path.expanduser(text or node.value)))
+
+
+def is_local_model(node: Node) -> bool:
+    return os.path.isfile(path_of(node) / "config.json")
+
+
+def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recipe:
+    """`tree` has passed every check."""
+    fields = tree.plain()
+    labels: dict[Path, str] = {}
+
+    def locate(node: Node, text: str | None = None) -> Path:
+        path, written = path_of(node, text), text or node.value
+        labels[path] = written if written.startswith(("/", "~")) else os.path.relpath(path, file.parent)
+        return path
+
+    dims = dict(sorted(fields.get("dims", {}).items()))
+    entries = fields.get("entries") or {"forward": fields}
+    export = ExportRequest(
+        _source(tree.value["model"], locate),
+        tuple(_dim(name, dim) for name, dim in dims.items()),
+        tuple(_entry(name, entries[name]) for name in sorted(entries)),
+        tuple(locate(node) for _, node in tree.matching("samples.*")),
+    )
+    target, verify, package = (fields.get(key, {}) for key in ("target", "verify", "package"))
+    precision = fields.get("precision", {}).get("default", "fp32")
+    return Recipe(
+        file=file,
+        coordinates=coordinates,
+        name=fields["name"],
+        version=fields.get("version", "0.1.0"),
+        export=export,
+        depends=tuple(locate(node) for _, node in tree.matching("model.depends.*")),
+        labels=labels,
+        tune={name: tuple(sorted(set(dim["tune"]))) for name, dim in dims.items() if "tune" in dim},
+        precision=precision,
+        target=target.get("arch", "cpu"),
+        threads=target.get("threads"),
+        cc=_compiler(tree.find("target", "cc")),
+        autotune=fields.get("autotune", {}).get("effort", "default"),
+        tolerance=verify.get("tolerance"),
+        skip_verify=verify.get("skip", False),
+        alignment=package.get("alignment", 16384),
+        formats=tuple(sorted(package.get("formats", ["dir"]))),
+        variant=package.get("variant", precision),
+    )
+
+
+def default_compiler() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CC", ""))) or ("cc",)
+
+
+def _compiler(node: Node | None) -> tuple[str, ...]:
+    if node is None:
+        return default_compiler()
+    program, *flags = [node.value] if "/" in node.value and os.path.isfile(path_of(node)) else shlex.split(node.value)
+    return str(path_of(node, program)) if "/" in program else program, *flags
+
+
+def _source(model: Node, locate: Any) -> ModelSource:
+    fields = model.plain()
+    kind = next(kind for kind in SOURCE_KINDS if kind in fields)
+    node, name, factory, path = model.value[kind], fields[kind], "", None
+    if kind == "python":
+        name, _, factory = name.rpartition(":")
+    elif kind == "huggingface":
+        factory = fields.get("class", "AutoModel")
+    if kind == "exported" or (kind == "python" and name.endswith(".py")):
+        path = locate(node, name)
+    elif kind == "huggingface" and is_local_model(node):
+        path = locate(node)
+    random = fields.get("weights", "").lower() == "random"
+    return ModelSource(
+        kind=kind,
+        name=path.name if path else name,
+        folder=node.at.folder,
+        path=path,
+        factory=factory,
+        args=dict(sorted(fields.get("args", {}).items())),
+        revision=fields.get("revision"),
+        checkpoint=locate(model.value["weights"]) if "weights" in fields and not random else None,
+        random=random,
+        trust_remote_code=fields.get("trust_remote_code", False),
+    )
+
+
+def _dim(name: str, fields: dict[str, Any]) -> Dim:
+    low, high, step = fields.get("min", 1), fields["max"], fields.get("multiple_of", 1)
+    return Dim(name, low + -low % step, high - high % step, step)
+
+
+def _entry(name: str, fields: dict[str, Any]) -> EntryRequest:
+    inputs = fields.get("inputs", {})
+    return EntryRequest(
+        name=name,
+        method=fields.get("method", name),
+        tensors=tuple(
+            TensorInput(key, spec["dtype"], tuple(filter(None, map(parse_extent, spec["shape"]))))
+            for key, spec in inputs.items()
+            if "value" not in spec
+        ),
+        constants={key: inputs[key]["value"] for key in sorted(inputs) if "value" in inputs[key]},
+        ranges={key: tuple(spec["range"]) for key, spec in inputs.items() if "range" in spec},
+        outputs=tuple(fields["outputs"]) if "outputs" in fields else None,
+    )

@@ -1,0 +1,224 @@
+"""The checks that a schema cannot express: how fields agree with each other and with the files on disk."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from buildtool.recipe.fields import SOURCE_KINDS, is_local_model, path_of
+from buildtool.recipe.shapes import parse_extent
+from buildtool.recipe.tree import KeyPath, Mistake, Node, dotted
+from buildtool.wording import shown, suggestion
+
+MAX_INPUT_ELEMENTS = 1 << 36  # with every dim at its maximum
+MAX_TUNING_POINTS = 64
+
+_APPLIES_TO = {
+    "class": ("huggingface",),
+    "trust_remote_code": ("huggingface",),
+    "revision": ("huggingface", "timm"),
+    "args": ("huggingface", "timm", "python"),
+}
+_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pt", ".pth", ".bin", ".ckpt")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_INTEGER_LIMITS = {
+    "bool": (0, 1),
+    "uint8": (0, 255),
+    **{f"int{bits}": (-(1 << bits - 1), (1 << bits - 1) - 1) for bits in (8, 16, 32, 64)},
+}
+
+
+def semantic_mistakes(tree: Node, unreliable: Iterable[KeyPath]) -> list[Mistake]:
+    """Checks all but the `unreliable` paths, whose faults are already reported."""
+    checker = _Checker(tree, set(unreliable))
+    checker.check_model()
+    checker.check_files()
+    checker.check_dims()
+    checker.check_entries()
+    checker.check_settings()
+    return checker.mistakes
+
+
+class _Checker:
+    def __init__(self, tree: Node, unreliable: set[KeyPath]) -> None:
+        self.tree = tree
+        self.unreliable = unreliable
+        self.mistakes: list[Mistake] = []
+        self.used_dims: set[str] = set()
+        self.every_shape_read = True
+
+    def get(self, *path: str | int, default: Any = None) -> Any:
+        """A field's value; None where it cannot be relied on."""
+        if any(path[:length] in self.unreliable for length in range(1, len(path) + 1)):
+            return None
+        node = self.tree.find(*path)
+        return default if node is None else node.value
+
+    def each(self, pattern: str) -> list[tuple[KeyPath, Node]]:
+        return [(path, node) for path, node in self.tree.matching(pattern) if self.get(*path) is not None]
+
+    def report(self, path: KeyPath, message: str) -> None:
+        node = self.tree.find(*path) or self.tree
+        at = node.key_at if isinstance(node.value, dict) and node.key_at else node.at
+        self.mistakes.append(Mistake(at, f"{dotted(path)}: {message}" if path else message))
+
+    def check_model(self) -> None:
+        model = self.get("model")
+        if model is None:
+            return
+        kinds = [kind for kind in SOURCE_KINDS if kind in model]
+        if len(kinds) != 1:
+            found = f"found {' and '.join(kinds)}" if kinds else "found none"
+            self.report(("model",), f"give exactly one of {', '.join(SOURCE_KINDS)}; {found}")
+            return
+        for key, allowed in _APPLIES_TO.items():
+            if key in model and kinds[0] not in allowed:
+                self.report(("model", key), f"this applies only to {' and '.join(allowed)} models; remove it")
+        for path, node in self.each("model.huggingface"):
+            if is_local_model(node) and "revision" in model:
+                self.report(("model", "revision"), "a model in a folder has no revisions; remove it")
+            if is_local_model(node) or not _HUB_ID.fullmatch(node.value):
+                self.require_file(path, path_of(node) / "config.json")
+        if "timm" in model and "revision" in model and "weights" in model:
+            self.report(("model", "revision"), "nothing is read from the hub when 'weights' is given; remove it")
+
+    def check_files(self) -> None:
+        for path, node in self.each("model.python"):
+            module = node.value.rpartition(":")[0]
+            if module.endswith(".py"):
+                self.require_file(path, path_of(node, module))
+            elif not all(part.isidentifier() for part in module.split(".")):
+                self.report(path, f"'{module}' is neither a .py file nor a module's name")
+        for path, node in self.each("model.weights"):
+            if node.value.lower() == "random":
+                continue
+            if node.value.endswith(_CHECKPOINT_SUFFIXES):
+                self.require_file(path, path_of(node))
+            else:
+                self.report(path, "expected 'random', a .safetensors file, a sharded .index.json or a .pt file")
+        for path, node in self.each("model.exported") + self.each("samples.*") + self.each("model.depends.*"):
+            if path[1] != "depends" or not os.path.isdir(path_of(node)):
+                self.require_file(path, path_of(node))
+
+    def require_file(self, path: KeyPath, file: Path) -> None:
+        if not os.path.isfile(file):
+            readable = os.path.isdir(file.parent) and os.access(file.parent, os.R_OK)
+            hint = suggestion(file.name, os.listdir(file.parent) if readable else ())
+            self.report(path, f"there is no file {shown(file)}" + (f"; {hint}" if hint.endswith("?") else ""))
+
+    def bounds(self, dim: str) -> tuple[int, int, int] | None:
+        low, high = self.get("dims", dim, "min", default=1), self.get("dims", dim, "max")
+        step = self.get("dims", dim, "multiple_of", default=1)
+        return None if None in (low, high, step) else (low + -low % step, high - high % step, step)
+
+    def check_dims(self) -> None:
+        points = 1
+        for path, node in self.each("dims.*"):
+            if (bounds := self.bounds(str(path[1]))) is None:
+                continue
+            low, high, step = bounds
+            if low > high:
+                self.report(path, "min is above max" if step == 1 else f"no multiple of {step} lies in min..max")
+                continue
+            sizes = [(where, size.value) for where, size in node.matching("tune.*") if self.get(*path, *where)]
+            points *= len({size for _, size in sizes}) or 1
+            for where, size in sizes:
+                if not low <= size <= high or size % step:
+                    multiples = f" that is a multiple of {step}" if step > 1 else ""
+                    self.report((*path, *where), f"{size} cannot occur; give a size in {low}..{high}{multiples}")
+        if points > MAX_TUNING_POINTS:
+            self.report(("dims",), f"the tune lists cross to {points} points, and the limit is {MAX_TUNING_POINTS}")
+
+    def check_entries(self) -> None:
+        given = self.tree.value
+        is_exported = self.tree.find("model", "exported") is not None
+        if "entries" in given:
+            for key in ("inputs", "outputs"):
+                if key in given:
+                    self.report((key,), "with 'entries', move this into the entry that it belongs to")
+            if is_exported:
+                self.report(("entries",), "a .pt2 file has one entry point; use 'inputs' and 'outputs'")
+        elif "inputs" not in given and not is_exported:
+            self.report((), "'inputs' is missing; describe the arguments of the model's forward()")
+        groups = self.each("inputs") + self.each("entries.*.inputs")
+        for path, inputs in groups:
+            self.check_inputs(path, inputs.value)
+        signature_is_sound = not any(path[0] in ("inputs", "entries") for path in self.unreliable)
+        if groups and signature_is_sound and self.every_shape_read:
+            for path, _ in self.each("dims.*"):
+                if path[1] not in self.used_dims:
+                    self.report(path, "no input's shape uses this dim; use it or remove it")
+
+    def check_inputs(self, path: KeyPath, inputs: dict[str, Node]) -> None:
+        if inputs and all(node.find("value") for node in inputs.values()):
+            self.report(path, "at least one input must be a tensor")
+        for name in inputs:
+            fields = self.get(*path, name)
+            if fields is None:
+                continue
+            parts = name.split(".")
+            for length in range(1, len(parts)):
+                parent = ".".join(parts[:length])
+                if parent in inputs:
+                    self.report((*path, name), f"'{parent}' is an input too, so it cannot also hold this one")
+            if "value" in fields and len(fields) > 1:
+                self.report((*path, name), "give either 'value' or a tensor's dtype and shape, not both")
+            self.check_shape((*path, name, "shape"))
+            self.check_range((*path, name))
+
+    def check_shape(self, path: KeyPath) -> None:
+        elements = 1
+        for axis in range(len(self.get(*path) or ())):
+            if (entry := self.get(*path, axis)) is None:
+                continue
+            extent = parse_extent(entry)
+            declared = self.get("dims", default={})
+            if extent is None:
+                self.every_shape_read = False
+                self.report((*path, axis), f"cannot read '{entry}'; write 8, seq, 4*seq or seq+1, with one dim")
+                continue
+            low = high = 0
+            if extent.dim is not None:
+                self.used_dims.add(extent.dim)
+                if declared is not None and extent.dim not in declared:
+                    self.every_shape_read = False
+                    hint = suggestion(extent.dim, declared, "dims")
+                    self.report((*path, axis), f"'{extent.dim}' is not declared under 'dims'; {hint}")
+                if (bounds := self.bounds(extent.dim)) is None:
+                    continue
+                low, high, _ = bounds
+            if extent.scale * low + extent.offset < 1:
+                self.report((*path, axis), f"'{entry}' can be below 1; raise the dim's min")
+            elements *= max(1, extent.scale * high + extent.offset)
+        if elements > MAX_INPUT_ELEMENTS:
+            self.report(path, f"this can reach {elements:,} elements, and the limit is 2^36; lower a dim's max")
+
+    def check_range(self, path: KeyPath) -> None:
+        if not self.get(*path, "range"):
+            return
+        low, high, dtype = self.get(*path, "range", 0), self.get(*path, "range", 1), self.get(*path, "dtype")
+        if low is None or high is None:
+            return
+        if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+            self.report((*path, "range"), "expected two finite numbers, the lower one first")
+        elif dtype in _INTEGER_LIMITS:
+            least, most = _INTEGER_LIMITS[dtype]
+            if low != int(low) or high != int(high) or low < least or high > most:
+                self.report((*path, "range"), f"{dtype} holds whole numbers in {least}..{most}")
+
+    def check_settings(self) -> None:
+        if (alignment := self.get("package", "alignment")) and alignment & (alignment - 1):
+            self.report(("package", "alignment"), f"must be a power of two, such as {1 << alignment.bit_length()}")
+        if (tolerance := self.get("verify", "tolerance")) and not math.isfinite(tolerance):
+            self.report(("verify", "tolerance"), "must be finite; 'skip: true' turns the gate off")
+        if cc := self.get("target", "cc"):
+            try:
+                if not shlex.split(cc):
+                    raise ValueError("it is empty")
+            except ValueError as error:
+                self.report(("target", "cc"), f"cannot read this command: {error}")

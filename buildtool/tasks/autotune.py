@@ -1,0 +1,69 @@
+"""The autotune stage: a configuration for each kernel and size bucket."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+
+from buildtool.compiler.options import Dim, TuneOptions
+from buildtool.tasks.digests import digest_of
+from buildtool.tasks.lower import read_ir, write_ir
+from buildtool.tasks.planner import Planner
+from buildtool.tasks.task import Call, Job, Run, Task
+
+_MOST_DEFAULT_POINTS = 8
+
+
+def plan_autotune(planner: Planner, export: Task, lower: Task) -> Task:
+    recipe = planner.recipe
+    if locked := planner.locked:
+
+        def restore(run: Run) -> None:
+            (run.out / "tuning.json").write_text(locked.tuning, encoding="utf-8")
+
+        settings = {"locked tuning": digest_of(locked.tuning)[:12]}
+        return planner.task("autotune", "autotune", restore, settings=settings, tools={}, shareable=False)
+
+    timed = recipe.autotune != "off" and planner.can_time
+    return planner.task(
+        "autotune",
+        "autotune",
+        Call(_autotune, (recipe.tune, timed, recipe.threads, recipe.cc)),
+        settings={
+            "timed": timed,
+            "target.threads": recipe.threads,
+            "target.cc": recipe.cc if timed else None,
+            **{f"dims.{name}.tune": sizes for name, sizes in recipe.tune.items()},
+        },
+        tools=planner.compiler_tools(c=timed),
+        made={"dims.json": export, "main.json": lower},
+        remote_cc=recipe.cc,
+        times_on=planner.target.name if timed else None,
+    )
+
+
+def tuning_points(dims: Sequence[Dim], wanted: Mapping[str, Sequence[int]]) -> tuple[tuple[tuple[str, int], ...], ...]:
+    """Crosses the dims' sizes. A dim without any gets a middling one and, while the points are few, a small one."""
+    sizes = {dim.name: wanted.get(dim.name) or [_nearest(dim, min(dim.max // 4, 512))] for dim in dims}
+    for dim in dims:
+        if dim.name not in wanted and 2 * math.prod(map(len, sizes.values())) <= _MOST_DEFAULT_POINTS:
+            sizes[dim.name] = sorted({_nearest(dim, min(dim.max // 32, 16)), *sizes[dim.name]})
+    return tuple(tuple(zip(sizes, point, strict=True)) for point in itertools.product(*sizes.values()))
+
+
+def _nearest(dim: Dim, size: int) -> int:
+    return max(dim.min, size - size % dim.multiple_of)
+
+
+def _autotune(
+    job: Job, wanted: dict[str, Sequence[int]], timed: bool, threads: int | None, cc: tuple[str, ...]
+) -> None:
+    from buildtool.compiler import driver
+
+    dims = [Dim(**fields) for fields in json.loads(job.inputs["export:dims.json"].read_bytes())]
+    options = TuneOptions(tuning_points(dims, wanted), timed, threads)
+    write_ir(
+        job.out / "tuning.json", driver.autotune(read_ir(job.inputs["lower:main.json"]), options, job.workshop(cc))
+    )

@@ -1,0 +1,191 @@
+"""A build from start to finish: recipes to tasks, tasks to results."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from buildtool import host
+from buildtool.errors import Error, UsageError
+from buildtool.recipe import Recipe, read_recipes
+from buildtool.tasks import folders, lock_file
+from buildtool.tasks.autotune import plan_autotune
+from buildtool.tasks.constant_fold import plan_constant_fold
+from buildtool.tasks.digests import Digests
+from buildtool.tasks.export import plan_export
+from buildtool.tasks.lower import plan_lower
+from buildtool.tasks.package import PackagePlan, plan_package, published_paths
+from buildtool.tasks.planner import Planner
+from buildtool.tasks.progress import ConsoleProgress, Progress
+from buildtool.tasks.runner import TaskRunner
+from buildtool.tasks.task import STAGES, Task, TaskResult
+from buildtool.tasks.tools import Tools
+from buildtool.tasks.workers import workers_for_build
+from buildtool.wording import os_failure, shown, suggestion
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class BuiltPackage:
+    name: str
+    version: str
+    target: str
+    precision: str
+    path: Path  # the folder, or the first of `files` if package.formats has no `dir`
+    files: tuple[Path, ...]  # the tar and the wheel
+
+
+@dataclass
+class BuildResult:
+    packages: list[BuiltPackage] = field(default_factory=list)
+    tasks: list[TaskResult] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(task.status != "failed" for task in self.tasks)
+
+    def failures(self) -> str:
+        return "\n".join(f"{task.package}: {task.stage}: {task.error}" for task in self.tasks if task.error)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "packages": [
+                asdict(package) | {"path": shown(package.path), "files": list(map(shown, package.files))}
+                for package in self.packages
+            ],
+            "tasks": [{key: value for key, value in asdict(task).items() if value is not None} for task in self.tasks],
+        }
+
+
+def build(
+    *recipes: PathLike,
+    output: PathLike = "dist",
+    build_dir: PathLike = ".buildtool",
+    settings: Sequence[str] = (),
+    jobs: int | None = None,
+    until: str = "package",
+    dry_run: bool = False,
+    force: bool = False,
+    locked: bool = False,
+    write_lock: bool = False,
+    cache: str | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+    check: bool = True,
+) -> BuildResult:
+    """Does what `buildtool build` does; `settings` are its `--set` arguments, such as "precision=bf16".
+
+    Raises `Error` if a package fails, once the others are built. With `check=False` the result says so instead.
+    """
+    if until not in STAGES:
+        raise UsageError(f"'{until}' is not a stage; {suggestion(until, STAGES, 'stages')}")
+    if not recipes or (jobs is not None and jobs < 1):
+        raise UsageError("a build needs at least one recipe, and at least one job")
+    wanted = read_recipes(recipes, settings)
+    build_folder, output_folder = (Path(os.path.abspath(os.path.expanduser(path))) for path in (build_dir, output))
+    result = BuildResult()
+    try:
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(contextlib.closing(progress or ConsoleProgress()))
+            digests = Digests(build_folder / folders.DIGESTS)
+            workers = stack.enter_context(workers_for_build())
+            runner = TaskRunner(digests, Tools(), workers, progress, folders.cache_folder(), jobs, force)
+            if scheduler:
+                from buildtool.tasks.cluster import Cluster
+
+                runner.cluster = stack.enter_context(contextlib.closing(Cluster(scheduler)))
+            if cache:
+                from buildtool.tasks.shared_cache import SharedCache
+
+                runner.shared = SharedCache(cache, digests, runner.tools, progress.say)
+            plans = _plan(wanted, build_folder, output_folder, locked, runner, result)
+            tasks = _in_order(plan.publish for plan in plans)
+            selected = [task for task in tasks if STAGES.index(task.stage) <= STAGES.index(until)]
+            if dry_run:
+                runner.preview(selected)
+            elif selected:
+                stack.enter_context(folders.exclusive_use(build_folder, progress.say))
+                stack.callback(digests.save)
+                spare_cache = folders.recipe_folder(build_folder, "cache", build_folder)
+                runner.cache = folders.usable_cache(spare_cache, progress.say)
+                runner.run(selected)
+            _collect(plans, tasks, runner, until, result)
+            if write_lock and result.ok and len(result.packages) == len(wanted):
+                for file in dict.fromkeys(recipe.file for recipe in wanted):
+                    lock_file.write_lock(file, [plan for plan in plans if plan.planner.recipe.file == file])
+    except OSError as error:
+        raise Error(os_failure(error)) from None
+    if check and not result.ok:
+        raise Error(result.failures())
+    return result
+
+
+def _plan(
+    recipes: Sequence[Recipe], build_folder: Path, output: Path, locked: bool, runner: TaskRunner, result: BuildResult
+) -> list[PackagePlan]:
+    """A package that cannot even start is recorded as failed, and the others go on."""
+    known_tasks: dict[str, Task] = {}
+    plans = []
+    for recipe in recipes:
+        try:
+            lock = lock_file.locked_package(recipe) if locked else None
+            target = host.resolve_target(lock.target if lock else recipe.target)
+            why_not = host.why_not_runnable(target)
+            can_time = why_not is None or bool(runner.cluster and runner.cluster.has_hardware(target.name))
+            planner = Planner(recipe, target, why_not, can_time, runner.tools, build_folder, output, lock, known_tasks)
+            export = plan_export(planner)
+            lower = plan_lower(planner, export)
+            tune, fold = plan_autotune(planner, export, lower), plan_constant_fold(planner, export, lower)
+            plan = plan_package(planner, export, lower, tune, fold)
+            if lock:
+                lock.require_same_sources(plan, runner.digests)
+            plans.append(plan)
+        except Error as error:
+            label = f"{recipe.name}-{recipe.version}/{recipe.target}/{recipe.variant}"
+            result.tasks.append(TaskResult(label, "package", "plan", "failed", "it cannot start", error=str(error)))
+    _refuse_shared_paths(plans)
+    return plans
+
+
+def _refuse_shared_paths(plans: Sequence[PackagePlan]) -> None:
+    owners: dict[Path, Recipe] = {}
+    for plan in plans:
+        recipe = plan.planner.recipe
+        for path in published_paths(plan.planner).values():
+            if (first := owners.setdefault(path, recipe)) is not recipe:
+                both = " and ".join(f"{shown(r.file)} {r.coordinates or ''}".strip() for r in (first, recipe))
+                raise UsageError(f"{both} would both be published as {shown(path)}; give each its package.variant")
+
+
+def _in_order(goals: Iterable[Task]) -> list[Task]:
+    """The goals and all that they need, each after its needs and, for one package, stage by stage."""
+    ordered: dict[Task, None] = {}
+
+    def reach(task: Task) -> dict[Task, None]:
+        return {found: None for need in task.needs for found in reach(need)} | {task: None}
+
+    for goal in goals:
+        ordered |= dict.fromkeys(sorted(reach(goal), key=lambda task: STAGES.index(task.stage)))
+    return list(ordered)
+
+
+def _collect(plans: list[PackagePlan], tasks: list[Task], runner: TaskRunner, until: str, result: BuildResult) -> None:
+    for task in tasks:
+        beyond = TaskResult(task.package, task.stage, task.name, "skipped", f"--until {until}")
+        result.tasks.append(runner.results.get(task, beyond))
+    for plan in plans:
+        if plan.publish in runner.results and runner.results[plan.publish].status in ("ran", "up-to-date"):
+            recipe, paths = plan.planner.recipe, published_paths(plan.planner)
+            folder = paths.pop("dir", None)
+            files = tuple(paths.values())
+            result.packages.append(
+                BuiltPackage(
+                    recipe.name, recipe.version, plan.planner.target.name, recipe.precision, folder or files[0], files
+                )
+            )

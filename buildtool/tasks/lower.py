@@ -1,0 +1,41 @@
+"""The lower stage: from the graph to the `main` program, and the `prepare` program that packs its weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from buildtool.compiler.options import LowerOptions
+from buildtool.tasks.planner import Planner
+from buildtool.tasks.task import Call, Job, Task
+
+
+def plan_lower(planner: Planner, export: Task) -> Task:
+    return planner.task(
+        "lower",
+        "lower",
+        Call(_lower, (LowerOptions(planner.target, planner.recipe.precision),)),
+        settings={"target": planner.target.name, "precision": planner.recipe.precision},
+        tools=planner.tools.own("compiler"),
+        made={"graph.json": export},
+    )
+
+
+def read_ir(path: Path) -> Any:
+    from buildtool.compiler.ir import serialise
+
+    return serialise.loads(path.read_text(encoding="utf-8"))
+
+
+def write_ir(path: Path, content: Any) -> None:
+    from buildtool.compiler.ir import serialise
+
+    path.write_text(serialise.dumps(content), encoding="utf-8")
+
+
+def _lower(job: Job, options: LowerOptions) -> None:
+    from buildtool.compiler import driver
+
+    lowered = driver.lower(read_ir(job.inputs["export:graph.json"]), options)
+    write_ir(job.out / "main.json", lowered.main)
+    write_ir(job.out / "prepare.json", lowered.prepare)

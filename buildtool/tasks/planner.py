@@ -1,0 +1,74 @@
+"""One package of a build, with everything that its stages need to plan their tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from buildtool.recipe import Recipe
+from buildtool.targets import GpuTarget, Target
+from buildtool.tasks.digests import digest_of
+from buildtool.tasks.folders import recipe_folder
+from buildtool.tasks.task import Call, Found, Run, Task
+from buildtool.tasks.tools import Tools
+
+if TYPE_CHECKING:
+    from buildtool.tasks.lock_file import LockedPackage
+
+# The parts of a recipe on which a stage's tasks can depend. Other axes of a matrix do not get them another folder.
+_MODEL_FIELDS = ("model", "dims", "inputs", "outputs", "entries", "samples")
+
+
+@dataclass
+class Planner:
+    recipe: Recipe
+    target: Target
+    why_not_runnable: str | None
+    can_time: bool  # on this machine, or on a worker of the cluster
+    tools: Tools
+    build_folder: Path
+    output_folder: Path
+    locked: LockedPackage | None
+    known_tasks: dict[str, Task]  # all of the build's, so that packages share what they can
+
+    @property
+    def label(self) -> str:
+        return f"{self.recipe.name}-{self.recipe.version}/{self.target.name}/{self.recipe.variant}"
+
+    def compiler_tools(self, *, c: bool) -> dict[str, str]:
+        """The tools that turn kernels into machine code."""
+        triton = self.tools.versions("triton") if isinstance(self.target, GpuTarget) else {}
+        return self.tools.own("compiler") | triton | ({"cc": self.tools.compiler(self.recipe.cc)} if c else {})
+
+    def task(
+        self,
+        name: str,
+        stage: str,
+        action: Call | Callable[[Run], Found | None],
+        *,
+        settings: dict[str, Any],
+        tools: dict[str, str],
+        made: dict[str, Task] | None = None,
+        files: dict[str, Path] | None = None,
+        **traits: Any,
+    ) -> Task:
+        """A task that reads the user's `files` and, under each name in `made`, that output of another task."""
+        made = made or {}
+        inputs = (files or {}) | {f"{maker.name}:{file}": maker.folder / file for file, maker in made.items()}
+        root = self.recipe.file.parent
+        # A module's name is looked up from the recipe's folder, so it can mean another file in another recipe.
+        scope = self.recipe.export.source.folder if "model.python" in settings else None
+        identity = digest_of([name, settings, tools, sorted(map(str, inputs.values())), scope])
+        needs = tuple(dict.fromkeys(made.values()))
+        task = Task(name, stage, self.label, self._folder(name, stage), root, settings, tools, inputs, needs, action)
+        vars(task).update(traits)
+        return self.known_tasks.setdefault(identity, task)
+
+    def _folder(self, name: str, stage: str) -> Path:
+        axes = self.recipe.coordinates
+        if stage == "export":
+            axes = {axis: value for axis, value in axes.items() if axis.split(".")[0] in _MODEL_FIELDS}
+        parent = recipe_folder(self.build_folder, self.recipe.name, self.recipe.file)
+        return parent / (f"{name}-{digest_of(axes)[:8]}" if axes else name)

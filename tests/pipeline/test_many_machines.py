@@ -1,0 +1,160 @@
+"""The shared cache and the Dask cluster, against real servers on loopback that the tests start."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import pytest
+from support import Project, statuses, tasks_that_ran, tree
+
+from buildtool.package import manifest
+
+EXPENSIVE = ("export", "lower", "autotune", "constant-fold", "link")
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    import botocore.session
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    use_s3_at(monkeypatch, server.get_host_and_port()[1])
+    name = uuid.uuid4().hex
+    botocore.session.Session().create_client("s3").create_bucket(Bucket=name)
+    yield f"s3://{name}/builds"
+    server.stop()
+
+
+def use_s3_at(monkeypatch, port):
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+def test_a_second_checkout_takes_its_tasks_from_s3(project, bucket, tmp_path_factory):
+    first = project.package(cache=bucket)
+    result = Project(tmp_path_factory.mktemp("second")).build(cache=bucket)
+    assert statuses(result) == dict.fromkeys(EXPENSIVE, "cached") | {"publish": "ran"}
+    assert tree(result.packages[0].path) == tree(first)
+
+
+def test_an_unreachable_cache_costs_only_time(project, monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        use_s3_at(monkeypatch, unused.getsockname()[1])
+        run = project.cli("build", "recipe.yaml", "--cache", "s3://bucket/builds", "--until", "lower")
+    assert run.status == 0
+    assert run.err.count("the shared cache cannot be read") == 1
+
+
+def test_a_damaged_cache_is_not_believed_and_is_repaired(project, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("shared")
+    options = {"cache": str(cache), "until": "lower"}
+    project.build(**options)
+    for blob in (cache / "blobs").iterdir():
+        blob.write_bytes(blob.read_bytes()[::-1])
+    assert tasks_that_ran(Project(tmp_path_factory.mktemp("second")).build(**options)) == {"export", "lower"}
+    assert tasks_that_ran(Project(tmp_path_factory.mktemp("third")).build(**options)) == set()
+
+    for entry in (cache / "tasks").iterdir():
+        stamp = json.loads(entry.read_text())
+        stamp["outputs"] = {f"../../../{name}": digest for name, digest in stamp["outputs"].items()}
+        entry.write_text(json.dumps(stamp))
+    fourth = Project(tmp_path_factory.mktemp("fourth"))
+    assert tasks_that_ran(fourth.build(**options)) == {"export", "lower"}
+    assert not (fourth.folder / "graph.json").exists()
+
+
+def test_the_cache_knows_what_the_model_imports(tmp_path_factory):
+    options = {"cache": str(tmp_path_factory.mktemp("shared")), "until": "export"}
+    found = []
+    for scale in (2, 2, 3):
+        checkout = Project(tmp_path_factory.mktemp("checkout"))
+        checkout.write("scale.py", f"SCALE = {scale}")
+        checkout.forward("x", "import scale\nreturn x * scale.SCALE")
+        found.append(statuses(checkout.build(**options))["export"])
+    assert found == ["ran", "cached", "ran"]
+
+
+def test_trim_removes_the_least_recently_used(project, monkeypatch):
+    monkeypatch.setenv("BUILDTOOL_CACHE_DIR", str(project.folder))
+    files = [project.write(f"buildtool-1/kernels/{age}", "x" * 1024) for age in range(4)]
+    for age, file in enumerate(files):
+        os.utime(file, (1e9 - age, 1e9 - age))
+    assert project.cli("clean", "--trim", "2K").out.startswith("freed 2.0 KiB")
+    assert [file.exists() for file in files] == [True, True, False, False]
+    project.cli("clean", "--trim", "0")
+    assert project.recipe.exists()
+
+
+@contextlib.contextmanager
+def dask(folder, *arguments, **environment):
+    folder.mkdir()
+    loopback = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    process = subprocess.Popen(
+        [sys.executable, "-m", "dask", *arguments, *loopback],
+        cwd=folder,
+        env=os.environ | {"BUILDTOOL_CACHE_DIR": str(folder / "cache")} | environment,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+
+
+def test_a_cluster_survives_the_death_of_a_worker(project):
+    import distributed
+
+    # The first worker that compiles anything is killed in the act, by its compiler.
+    folder, quoted = project.folder, shlex.quote(str(project.folder))
+    compiler = project.write(
+        "mycc",
+        f"""\
+        #!/bin/sh
+        case "$*" in *-o*) if [ -n "$WORKER" ]; then
+            echo "$WORKER" >> {quoted}/compiled-on
+            if mkdir {quoted}/killed 2>/dev/null; then kill -9 "$(cat {quoted}/$WORKER.pid)"; sleep 60; fi
+        fi;; esac
+        exec cc "$@"
+        """,
+    )
+    compiler.chmod(0o755)
+    project.set(autotune=None, target={"cc": "./mycc"})
+    contact = ["--scheduler-file", str(folder / "scheduler.json")]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(dask(folder / "scheduler", "scheduler", "--port", "0", *contact))
+        workers = []
+        for name in ("one", "two"):
+            options = ["--no-nanny", "--nthreads", "1", *contact]
+            workers.append(stack.enter_context(dask(folder / name, "worker", *options, WORKER=name)))
+            project.write(f"{name}.pid", str(workers[-1].pid))
+        deadline = time.monotonic() + 120
+        while not (folder / "scheduler.json").exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        with distributed.Client(scheduler_file=contact[1]) as client:
+            client.wait_for_workers(2, timeout=120)
+            package = project.package(scheduler=client.scheduler.address)
+        assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
+    assert set((folder / "compiled-on").read_text().split()) == {"one", "two"}
+    assert manifest.read(package)["tuning"]["timed"]
+    assert project.cli("verify", package).status == 0

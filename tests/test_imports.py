@@ -1,0 +1,57 @@
+"""Which part of buildtool may import which."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import buildtool
+
+ROOT = Path(buildtool.__file__).parent
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def importers_of(module):
+    return {
+        file.relative_to(ROOT).as_posix()
+        for file in ROOT.rglob("*.py")
+        if any(f"{name}.".startswith(f"{module}.") for name in imports_of(file))
+    }
+
+
+@pytest.mark.parametrize(
+    ("module", "allowed"),
+    [
+        ("torch", ("compiler/frontend/",)),
+        ("triton", ("compiler/backends/gpu/",)),
+        ("doit", ("tasks/",)),
+        ("buildtool.cli", ("cli/", "__main__.py")),
+        ("buildtool.tasks", ("tasks/", "cli/", "__init__.py")),
+        ("buildtool.recipe", ("recipe/", "tasks/", "cli/", "package/")),
+        ("buildtool.compiler", ("compiler/", "recipe/", "tasks/", "cli/")),
+    ],
+)
+def test_who_imports(module, allowed):
+    importers = importers_of(module)
+    assert importers
+    assert [file for file in importers if not file.startswith(allowed)] == []
+
+
+@pytest.mark.parametrize(
+    ("part", "allowed"),
+    [
+        ("compiler/ir", ("buildtool.compiler.ir.", "buildtool.errors.")),
+        ("loader", ("buildtool.loader.", "buildtool.errors.", "buildtool.host", "buildtool.targets.")),
+    ],
+)
+def test_what_a_part_knows(part, allowed):
+    own = {name for file in (ROOT / part).rglob("*.py") for name in imports_of(file) if name.startswith("buildtool")}
+    assert own
+    assert [name for name in own if not name.startswith(allowed)] == []
