@@ -1,0 +1,37 @@
+"""From a draft to an entry point: which nests share a kernel, and where each buffer lives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from buildtool.compiler.ir.program import Entry
+from buildtool.compiler.lowering.draft import Draft
+from buildtool.compiler.schedule.in_place import write_in_place
+from buildtool.compiler.schedule.inlining import inline_producers
+from buildtool.compiler.schedule.kernels import launch_of
+from buildtool.compiler.schedule.masks import skip_hidden_keys
+from buildtool.compiler.schedule.memory import plan_slots
+from buildtool.compiler.schedule.merging import attach_epilogues, drop_dead_stores, merge_siblings
+
+PASSES: dict[str, Callable[[Draft], None]] = {
+    "write_in_place": write_in_place,
+    "inline_producers": inline_producers,
+    "attach_epilogues": attach_epilogues,
+    "merge_rows": partial(inline_producers, into_rows=True),
+    "merge_siblings": merge_siblings,
+    "skip_hidden_keys": skip_hidden_keys,
+}
+
+
+def schedule(draft: Draft, disabled: frozenset[str]) -> Entry:
+    drop_dead_stores(draft)
+    for name, run in PASSES.items():
+        if name not in disabled:
+            run(draft)
+    launches = tuple(launch_of(draft, nest) for nest in draft.nests)
+    names = [port.buffer for port in draft.inputs + draft.outputs]
+    names += [name for launch in launches for name in launch.arguments]
+    buffers = tuple(draft.buffers[name] for name in dict.fromkeys(names))
+    slots = plan_slots(draft.buffers, launches)
+    return Entry(draft.name, tuple(draft.inputs), tuple(draft.outputs), buffers, launches, slots)

@@ -1,0 +1,96 @@
+"""The CPU back end."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from buildtool.compiler import runtime
+from buildtool.compiler.backends.cpu import configurations
+from buildtool.compiler.backends.cpu.kernels import declaration, kernel_source, tile_set
+from buildtool.compiler.backends.interface import DeviceCode, Variant
+from buildtool.compiler.ir.kernel import Attention, Kernel
+from buildtool.compiler.ir.program import Configuration, Program, Tuning
+from buildtool.compiler.options import Workshop
+from buildtool.compiler.toolchain import SUPPORT, Toolchain, Unit, identify, support_digest
+from buildtool.targets import CpuTarget
+
+# Contraction is off so that a value has the same bits wherever it is recomputed; the support code fuses by hand.
+_KERNEL_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-Wno-psabi")
+_THREAD_SCRATCH = 1 << 21
+
+
+class CpuBackend:
+    bench = "buildtool.compiler.backends.cpu.bench:CpuBench"
+
+    def __init__(self, target: CpuTarget, workshop: Workshop) -> None:
+        self._target, self._workshop = target, workshop
+        self._flags = (
+            *target.flags,
+            *_KERNEL_FLAGS,
+            f"-DBT_LANES={target.lanes}",
+            f"-DBT_THREAD_SCRATCH={_THREAD_SCRATCH}",
+        )
+
+    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
+        return configurations.candidates(kernel, sizes, self._target)
+
+    def first_choice(self, kernel: Kernel, name: str, candidates: Sequence[Configuration]) -> Configuration:
+        return candidates[0]
+
+    def identity(self) -> str:
+        described = re.findall(
+            r"^(?:model name|cpu family|model|cache size|CPU part)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M
+        )
+        cores = len(os.sched_getaffinity(0))
+        return repr((self._target.name, sorted(set(described)), cores, identify(self._workshop.cc), support_digest()))
+
+    def runnables(self, variants: Sequence[Variant]) -> list[Any]:
+        """A configuration is only data here, so one library serves all the candidates."""
+        names = {variant.kernel: variant.name for variant in variants}
+        lines = ['#include "pool.h"', *(line for kernel, name in names.items() for line in declaration(kernel, name))]
+        lines.append(
+            f'__attribute__((visibility("default"))) void *const bt_bench_kernels[] = {{{", ".join(names.values())}}};'
+        )
+        units = [*self.units(names), Unit("table", "\n".join(["typedef unsigned short bfloat16, float16;", *lines]))]
+        units += [
+            Unit.of(SUPPORT / "bench.c", f"-DBT_THREAD_SCRATCH={_THREAD_SCRATCH}"),
+            *map(Unit.of, runtime.POOL_SOURCES),
+        ]
+        library, numbers = Toolchain(self._workshop).cached_library(units), {k: n for n, k in enumerate(names)}
+        return [[str(library), numbers[each.kernel], [value for _, value in each.configuration]] for each in variants]
+
+    def units(self, names: Mapping[Kernel, str]) -> list[Unit]:
+        """The kernels, after the parts of the support code that they need."""
+        needs: dict[tuple[str, str | None], None] = {}
+        for kernel in names:
+            if (tiles := tile_set(kernel)) and isinstance(kernel.body, Attention):
+                needs |= dict.fromkeys([("tiles.c", tiles if tiles == "pairs" else "float32"), ("attention.c", tiles)])
+            elif tiles:
+                needs |= dict.fromkeys([("tiles.c", tiles), ("product.c", None)])
+        support = [Unit.of(SUPPORT / file, *self._flags, f"-DBT_TILES={tiles}") for file, tiles in needs]
+        lanes = self._target.lanes
+        return support + [
+            Unit(name, kernel_source(kernel, name, lanes), self._flags, "kernel.h") for kernel, name in names.items()
+        ]
+
+    def device_code(self, program: Program, tuning: Tuning) -> DeviceCode:
+        code = DeviceCode(self.units(program.kernel_names))
+        code.program_fields["thread_scratch_bytes"] = _THREAD_SCRATCH * any(map(tile_set, program.kernel_names))
+        for kernel, name in program.kernel_names.items():
+            chosen = [[value for _, value in each] for each in tuning.by_kernel.get(kernel.digest, [()])]
+            rows = ", ".join("{" + ", ".join(map(str, values)) + "}" for values in chosen)
+            code.declarations += [
+                *declaration(kernel, name),
+                f"static __attribute__((noinline)) int launch_{name}(bt_frame *frame, int32_t launch, int point, const {name}_arguments *arguments) {{",
+                *([f"    static const int32_t configurations[][{len(chosen[0])}] = {{{rows}}};"] if chosen[0] else []),
+                f"    {name}(frame, arguments, {'configurations[point]' if chosen[0] else 'NULL'});",
+                "    if (frame->profiling) bt_launch_finished(frame, launch);",
+                "    return 0;",
+                "}",
+                "",
+            ]
+        return code

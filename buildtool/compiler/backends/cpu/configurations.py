@@ -1,0 +1,78 @@
+"""Ways to block a product or an attention, and a model of what each costs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.kernel import PANEL, Attention, Contraction, Kernel
+from buildtool.compiler.ir.program import Configuration
+from buildtool.targets import CpuTarget
+
+_TIMED = 8
+_LEVEL_TWO_BYTES = 1 << 20
+# Multiply-adds that could have been done while a byte arrives from beyond the second cache, or from that cache.
+_FAR_BYTE, _NEAR_BYTE = 1.2, 0.05
+
+
+def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget) -> list[Configuration]:
+    """The order of a configuration's entries is the one that the drivers in `support` read."""
+    body = kernel.body
+    if isinstance(body, Attention):
+        blocks = [(240, 256), (96, 128), (480, 512)]
+        is_short = max(body.row.extent.at(sizes), body.key_axis.extent.at(sizes)) <= 256
+        return [(("block_rows", rows), ("block_keys", keys)) for rows, keys in blocks[: 1 if is_short else None]]
+    if not isinstance(body, Contraction):
+        return [()]
+    shape = _Shape(kernel, body, sizes, target)
+    space = itertools.product(
+        (4, 3, 2) if target.lanes == 16 else (1,), (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
+    )
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for choice in space:
+        distinct.setdefault(shape.effective(*choice), choice)
+    ranked = sorted(distinct.items(), key=lambda item: shape.cost(*item[0]))
+    # The model is rough, so the list that gets timed should differ in more than one respect.
+    chosen: list[tuple[int, ...]] = []
+    for _, choice in ranked:
+        if len(chosen) < _TIMED and sum(other[:2] == choice[:2] for other in chosen) < 2:
+            chosen.append(choice)
+    names = ("tile_panels", "block_rows", "block_columns", "block_depth")
+    return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in chosen]
+
+
+class _Shape:
+    def __init__(self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: CpuTarget) -> None:
+        self.rows, self.columns = (max(axis.extent.at(sizes), 1) for axis in (body.row, body.column))
+        self.taps = body.tap.extent.at(sizes)
+        self.depth = self.taps * body.depth.extent.at(sizes)
+        self.left_bytes, self.right_bytes = (dtypes.BYTES[kernel.dtypes[x.buffer]] for x in body.operands)
+        self.lanes, self.speed = target.lanes, 2 if body.arithmetic == "bfloat16" else 1
+        # Threads take neighbouring tasks, so each then reads its own part of the larger operand.
+        self.down_first = self.columns * self.taps > self.rows
+
+    def effective(self, panels: int, rows: int, columns: int, depth: int) -> tuple[int, ...]:
+        width = min(panels, -(-self.columns // PANEL)) * PANEL
+        return width, min(rows, self.rows), min(max(columns // width, 1) * width, self.columns), min(depth, self.depth)
+
+    def cost(self, width: int, rows: int, columns: int, depth: int) -> float:
+        """For each multiply-add, in multiply-adds."""
+        height = min(8 if width < 64 and self.lanes == 16 else 6, self.rows)
+        thin_tile = 1 + 0.5 * (width // PANEL + height) / (width // PANEL * height)
+        last_tile = 1 + 0.15 * (-self.columns % width) / self.columns
+        left_block = rows * self.depth * self.left_bytes / min(self.taps, 4)
+        right_stretch, right_block = (depth * width * self.right_bytes, self.depth * columns * self.right_bytes)
+        left_stays = left_block + 2 * right_stretch < 0.8 * _LEVEL_TWO_BYTES
+        right_stays = self.depth * self.columns * self.right_bytes < 0.5 * _LEVEL_TWO_BYTES and right_block > 0
+        far = self.left_bytes / min(self.taps, 4) / (columns if left_stays else width)
+        far += self.right_bytes / (self.rows if right_stays else rows)
+        overflow = 0.1 * (rows * depth * self.left_bytes + 2 * right_stretch > _LEVEL_TWO_BYTES)
+        restarts = 8 / depth + 4 * self.taps / (self.depth * columns) * self.lanes
+        return (
+            thin_tile * last_tile / self.speed
+            + _FAR_BYTE * far
+            + _NEAR_BYTE * self.right_bytes / height
+            + overflow
+            + restarts
+        )

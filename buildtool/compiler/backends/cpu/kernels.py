@@ -1,0 +1,210 @@
+"""One C file for each kernel. Products and attention are callbacks for the hand-written drivers in `support`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from buildtool.compiler.backends.c_text import c_index, c_type, size_name
+from buildtool.compiler.backends.cpu.values import Values
+from buildtool.compiler.backends.emitter import indented
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    as_index,
+    ceil_divide,
+    maximum,
+    product,
+    total,
+    unflatten,
+)
+from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Loop, row_depth
+from buildtool.compiler.ir.term import find, substitute
+from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce
+
+_TASK_WORK = 1 << 14  # elements times a rough cost: a few microseconds
+_SEGMENT_VECTORS = 128
+
+
+def declaration(kernel: Kernel, name: str) -> list[str]:
+    """The kernel's arguments and its prototype, for its own file and for its caller's."""
+    fields = [f"{_pointer(kernel, parameter.name)}{parameter.name};" for parameter in kernel.parameters]
+    fields += [f"int64_t {size_name(symbol)};" for symbol in kernel.sizes]
+    return ["typedef struct {", *indented(fields), f"}} {name}_arguments;", f"{_signature(name)};"]
+
+
+def kernel_source(kernel: Kernel, name: str, lanes: int) -> str:
+    writer, body = _Writer(kernel, name, lanes), kernel.body
+    if isinstance(body, Contraction):
+        launch = writer.contraction(body)
+    elif isinstance(body, Attention):
+        launch = writer.attention(body)
+    else:
+        assert isinstance(body, Loop)
+        launch = writer.loop(body)
+    sizes = [f"const int64_t {size_name(symbol)} = arguments->{size_name(symbol)};" for symbol in kernel.sizes]
+    lines = ['#include "kernel.h"', "", *declaration(kernel, name), "", *writer.lines]
+    return "\n".join([*lines, f"{_signature(name)} {{", *indented(sizes + launch), "}", ""])
+
+
+def tile_set(kernel: Kernel) -> str | None:
+    """Which of the drivers' variants the kernel needs."""
+    body = kernel.body
+    if not isinstance(body, Contraction | Attention):
+        return None
+    return "pairs" if body.arithmetic == "bfloat16" else kernel.dtypes[body.operands[1].buffer]
+
+
+def _signature(name: str) -> str:
+    return f"void {name}(bt_frame *frame, const {name}_arguments *arguments, const int32_t *configuration)"
+
+
+def _pointer(kernel: Kernel, name: str) -> str:
+    return f"{'' if name in kernel.body.buffers_written else 'const '}{c_type(kernel.dtypes[name])} *"
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel, name: str, lanes: int) -> None:
+        self.kernel, self.name, self.lanes = kernel, name, lanes
+        self.lines: list[str] = []
+
+    def _values(self) -> Values:
+        return Values(self.kernel, self.lanes)
+
+    def _function(self, result: str, name: str, parameters: str, values: Values) -> None:
+        body = values.scopes[0].lines
+        words = set("".join(c if c.isalnum() or c == "_" else " " for c in " ".join(body)).split())
+        fields = {p.name: f"{_pointer(self.kernel, p.name)}restrict" for p in self.kernel.parameters}
+        fields |= {size_name(symbol): "const int64_t" for symbol in self.kernel.sizes}
+        unpacked = [f"{kind} {field} = arguments->{field};" for field, kind in fields.items() if field in words]
+        lines = [f"const {self.name}_arguments *arguments = untyped;", *unpacked, *body]
+        self.lines += [f"static {result} {name}(const void *untyped, {parameters}) {{", *indented(lines), "}", ""]
+
+    def loop(self, body: Loop) -> list[str]:
+        values, axes = self._values(), list(body.axes)
+        vectorised = bool(axes) and values.vectorises(axes[-1], body)
+        if body.collides and vectorised:  # lanes may only run together if they cannot meet
+            vectorised = all(store.index[0].stride(axes[-1]) is ONE for store in body.stores)
+        depth = min(row_depth(body), len(axes) - vectorised)
+        rows, inner = axes[:depth], axes[depth:]
+        # A long last axis is cut into segments, unless each would repeat a reduction.
+        segments = ONE
+        if vectorised and row_depth(body) == len(axes):
+            segments = ceil_divide(axes[-1].extent, _SEGMENT_VECTORS * self.lanes)
+            segments = ONE if segments.bounds[1] <= 1 else segments
+        shared = [*rows, Axis("segment", segments)] if segments is not ONE else rows
+        position = Axis("position", product(axis.extent for axis in shared))
+        work = product(axis.extent for axis in inner) if segments is ONE else as_index(_SEGMENT_VECTORS * self.lanes)
+        work = maximum(work, self.lanes) * _cost(body, len(inner)) + _row_cost(body)
+        step = maximum(position.extent, 1) if body.collides else maximum(as_index(_TASK_WORK) // work, 1)
+
+        values.line(
+            f"const int64_t step = {c_index(step)}, end = bt_min((task + 1) * step, {c_index(position.extent)});"
+        )
+        with ExitStack() as loops:
+            loops.enter_context(
+                values.block(["for (int64_t position = task * step; position < end; position++) {"], shared, ["}"])
+            )
+            for axis, at in zip(shared, unflatten(position, [axis.extent for axis in shared]), strict=True):
+                values.line(f"const int64_t {axis.name} = {values.index(at)};")
+            for axis in inner[: -1 if vectorised else None]:
+                loops.enter_context(values.loop(axis))
+            bindings = {}
+            if vectorised and segments is ONE:
+                bindings = loops.enter_context(values.vector_loop(axes[-1]))
+            elif vectorised:
+                start, vectors = f"segment * {_SEGMENT_VECTORS}", c_index(ceil_divide(axes[-1].extent, self.lanes))
+                end = f"bt_min({start} + {_SEGMENT_VECTORS}, {vectors})"
+                bindings = loops.enter_context(values.vector_loop(axes[-1], start, end))
+            values.store_all(body.stores, bindings)
+        self._function("void", "run_task", "int64_t task, void *scratch", values)
+        points = product(axis.extent for axis in axes)
+        empty = [f"if ({c_index(points)} <= 0) return;"] if points.bounds[0] <= 0 else []
+        return [
+            *empty,
+            f"bt_parallel(frame, run_task, arguments, bt_ceil_div({c_index(position.extent)}, {c_index(step)}));",
+        ]
+
+    def _block_function(
+        self, name: str, leading: Sequence[Axis], row: Axis, column: Axis, score: Attention | None
+    ) -> None:
+        """A pass over a block of results: the epilogue; or attention's scores, changed where they are."""
+        values = self._values()
+        values.line("const bt_block b = *block;")
+        values.line(
+            *(
+                f"const int64_t {axis.name} = b.{field};"
+                for axis, field in zip(leading, ("outer", "inner"), strict=False)
+            )
+        )
+        with values.loop(row, "b.first_row", "b.first_row + b.rows"):
+            values.line("float *results = b.values + (row - b.first_row) * b.stride - b.first_column;")
+            end = "bt_ceil_div(b.first_column + b.columns, BT_LANES)"
+            with values.vector_loop(column, "b.first_column / BT_LANES", end) as bindings:
+                values.slot_address = f"results + {column.name}_vector * BT_LANES"
+                if score:
+                    changed = values.vector(substitute(score.score, bindings))
+                    values.line(f"v_store_float32({values.slot_address}, {changed}, BT_LANES);")
+                else:
+                    values.store_all(self.kernel.body.stores, bindings)
+        self._function("void", name, "const bt_block *block", values)
+
+    def contraction(self, body: Contraction) -> list[str]:
+        values, left = self._values(), substitute(body.left, {body.depth: ZERO})
+        assert isinstance(left, Load)
+        with values.loop(body.row, "first_row", "first_row + rows"), values.loop(body.tap, unroll=True):
+            start = values.address(left.buffer, left.index[0])
+            start = start if left.guard is TRUE else f"{values.value(left.guard)} ? {start} : zeros"
+            values.line(f"starts[tap * rows + row - first_row] = {start};")
+        if left.guard is not TRUE:
+            self.lines += [
+                f"static {c_type(self.kernel.dtypes[left.buffer])} zeros[{body.depth.extent.bounds[1]}];",
+                "",
+            ]
+        self._function("void", "locate", "int64_t group, int64_t first_row, int64_t rows, const void **starts", values)
+        self._block_function("finish", [body.group], body.row, body.column, None)
+        extents = ", ".join(c_index(axis.extent) for axis in (*body.axes, body.tap, body.depth))
+        fields = (
+            f"arguments, &bt_tiles_{tile_set(self.kernel)}, {extents}, (const char *)arguments->{body.right.buffer}"
+        )
+        return [
+            f"const bt_product product = {{{fields}, locate, finish}};",
+            "bt_multiply(frame, &product, configuration);",
+        ]
+
+    def attention(self, body: Attention) -> list[str]:
+        values, first = self._values(), dict.fromkeys((body.row, body.key_axis, body.depth, body.column), ZERO)
+        starts = [f"(const char *)({values.address(x.buffer, substitute(x.index[0], first))})" for x in body.operands]
+        steps = [
+            values.index((x.index[0].stride(axis) or ZERO) * dtypes.BYTES[self.kernel.dtypes[x.buffer]])
+            for x, axis in zip(body.operands, (body.row, body.key_axis, body.key_axis), strict=True)
+        ]
+        values.line("return (bt_head){", *indented(f"{field}," for field in starts + steps), "};")
+        self._function("bt_head", "locate", "int64_t batch, int64_t head", values)
+        values = self._values()
+        values.line(f"return {values.index(body.keys_end)};")
+        self._function("int64_t", "keys_end", "int64_t row", values)
+        self._block_function("score", [body.batch, body.head], body.row, body.key_axis, body)
+        self._block_function("finish", [body.batch, body.head], body.row, body.column, None)
+        axes = body.batch, body.head, body.row, body.key_axis, body.depth, body.column
+        fields = f"arguments, {', '.join(c_index(axis.extent) for axis in axes)}, {int(body.zero_masked_rows)}"
+        return [
+            f"const bt_attention attention = {{{fields}, locate, keys_end, score, finish}};",
+            f"bt_attend_{tile_set(self.kernel)}(frame, &attention, configuration);",
+        ]
+
+
+def _cost(body: Loop, inner_axes: int) -> Index:
+    """Roughly what one point costs, in simple operations."""
+    inner = set(body.axes[len(body.axes) - inner_axes :])
+    operations = find(Apply, body)
+    repeated = [part for part in find(Reduce, body) if part.free_axes & inner]
+    own = 1 + len(operations) // 4 + 3 * sum(part.op in COSTLY for part in operations)
+    return total(product(axis.extent for axis in part.axes) for part in repeated) + own
+
+
+def _row_cost(body: Loop) -> Index:
+    return total(product(axis.extent for axis in part.axes) for part in find(Reduce, body))

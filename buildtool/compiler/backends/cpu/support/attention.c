@@ -1,0 +1,217 @@
+/* Attention with an online softmax, for the operands that -DBT_TILES names (see tiles.c).
+ * A task takes a block of queries of one head through the keys, a block at a time. */
+#include "kernel.h"
+
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+#define IS_PAIRS_pairs 1
+#define IS_WIDE_float32 1
+#define PAIRS JOIN(IS_PAIRS_, BT_TILES)
+
+#if JOIN(IS_WIDE_, BT_TILES)
+#define ELEMENT_BYTES 4
+#else
+#define ELEMENT_BYTES 2
+#endif
+
+/* A word is what a tile takes in one step: a float, or a pair of bfloat16. */
+#if PAIRS
+#define TILES bt_tiles_pairs
+#define PER_WORD 2
+#define load_words(from, count) v_load_float32((const float *)(from), count)
+#else
+#define TILES bt_tiles_float32
+#define PER_WORD 1
+#define load_words(from, count) JOIN(v_load_, BT_TILES)((const void *)(from), count)
+#endif
+
+enum { TILE_ROWS = BT_ROWS_FOR(BT_MOST_PANELS), WORD_BYTES = PER_WORD * ELEMENT_BYTES, LEAST_TASK_WORK = 1 << 16 };
+
+typedef struct {
+    const bt_attention *attention;
+    int64_t block_rows, block_keys, row_blocks, words, width; /* the last two pad the depth and the columns */
+} plan;
+
+typedef struct {
+    float *keys, *values; /* packed as panels */
+    float *queries, *scores, *shares, *sums, *largest, *total;
+} workspace;
+
+static int64_t carve(const plan *p, float *memory, workspace *w) {
+    const int64_t rows = bt_round_up(p->block_rows, BT_PANEL);
+    float **const parts[] = {&w->keys, &w->values, &w->queries, &w->scores, &w->shares, &w->sums, &w->largest, &w->total};
+    const int64_t sizes[] = {p->block_keys * p->words, p->block_keys * p->width, TILE_ROWS * p->words,
+                             TILE_ROWS * p->block_keys, TILE_ROWS * p->block_keys, rows * p->width, rows, rows};
+    int64_t used = 0;
+    for (size_t part = 0; part < sizeof sizes / sizeof *sizes; used += sizes[part++]) {
+        if (memory) *parts[part] = memory + used;
+    }
+    return used * (int64_t)sizeof(float);
+}
+
+static int lanes_left(int64_t count) { return (int)bt_clamp(count, BT_LANES + 1); }
+
+static void pack_keys(const plan *p, const char *keys, int64_t stride, int64_t count, float *packed) {
+    const int64_t steps = p->attention->depth / PER_WORD;
+    for (int64_t key = 0; key < bt_round_up(count, BT_PANEL); key += BT_LANES) {
+        float *panel = packed + key / BT_PANEL * p->words * BT_PANEL + key % BT_PANEL;
+        for (int64_t step = 0; step < steps; step += BT_LANES) {
+            vfloat square[BT_LANES];
+            const int lanes = lanes_left(steps - step);
+            /* Past the end the last key repeats; its scores are never read. */
+#pragma GCC unroll 16
+            BT_EACH_LANE(row) square[row] = load_words(keys + bt_min(key + row, count - 1) * stride + step * WORD_BYTES, lanes);
+            v_transpose(square);
+#pragma GCC unroll 16
+            BT_EACH_LANE(row) v_store_float32(panel + (step + row) * BT_PANEL, square[row], BT_LANES);
+        }
+    }
+}
+
+static void pack_values(const plan *p, const char *values, int64_t stride, int64_t count, float *packed) {
+    for (int64_t key = 0; key < count; key += PER_WORD) {
+        for (int64_t column = 0; column < p->width; column += BT_LANES) {
+            const char *from = values + key * stride + column * ELEMENT_BYTES;
+            const int lanes = lanes_left(p->attention->columns - column);
+#if PAIRS
+            const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, lanes);
+            const vbits odd = (vbits)v_load_bfloat16((const bfloat16 *)(from + stride), key + 1 < count ? lanes : 0);
+            const vfloat words = (vfloat)(even >> 16 | odd);
+#else
+            const vfloat words = load_words(from, lanes);
+#endif
+            float *panel = packed + column / BT_PANEL * p->block_keys * BT_PANEL + column % BT_PANEL;
+            v_store_float32(panel + key / PER_WORD * BT_PANEL, words, BT_LANES);
+        }
+    }
+}
+
+static void multiply(const float *left, int64_t left_stride, int64_t rows, int64_t columns, bt_tile_job job) {
+    const void *starts[TILE_ROWS];
+    for (int64_t row = 0; row < rows; row++) starts[row] = left + row * left_stride;
+    job.rows = starts;
+    job.taps = 1;
+    job.prefetch = job.right;
+    for (int64_t panels = bt_ceil_div(columns, BT_PANEL); panels > 0; panels -= BT_MOST_PANELS) {
+        TILES.tiles[rows - 1][bt_min(panels, BT_MOST_PANELS) - 1](&job);
+        job.right += BT_MOST_PANELS * job.panel_bytes;
+        job.sums += BT_MOST_PANELS * BT_PANEL;
+    }
+}
+
+/* Turns one row's scores into unnormalised shares. Returns what the row's earlier sums must be multiplied by. */
+BT_INLINE vfloat weigh(float *scores, int64_t count, float *shares, float *largest, float *total) {
+    const int64_t last = (count - 1) / BT_LANES * BT_LANES;
+    vfloat top = v_where(v_first(count - last), v_load_float32(scores + last, BT_LANES), v_splat(-INFINITY));
+    v_store_float32(scores + last, top, BT_LANES);
+    for (int64_t key = 0; key < last; key += BT_LANES) top = v_larger(v_load_float32(scores + key, BT_LANES), top);
+    const float before = *largest, found = v_across_larger(top);
+    *largest = found > before ? found : before;
+    /* A NaN may be missed above, but it still reaches the total. */
+    const vfloat shift = v_splat(*largest == -INFINITY ? 0 : *largest), carried = v_exp_of_negative(before - shift);
+    vfloat sum = v_splat(0);
+    for (int64_t key = 0; key <= last; key += BT_LANES) {
+        const vfloat share = v_exp_of_negative(v_load_float32(scores + key, BT_LANES) - shift);
+        sum += share;
+#if PAIRS
+        v_store_bfloat16((bfloat16 *)shares + key, share, BT_LANES);
+#else
+        v_store_float32(shares + key, share, BT_LANES);
+#endif
+    }
+    *total = *total * carried[0] + v_across_add(sum);
+    return carried;
+}
+
+BT_INLINE void scale(float *row, int64_t width, vfloat factor) {
+    for (int64_t at = 0; at < width; at += BT_LANES) {
+        v_store_float32(row + at, v_load_float32(row + at, BT_LANES) * factor, BT_LANES);
+    }
+}
+
+/* Takes a tile of queries, `row` rows into the task's block, through the packed keys. */
+static void attend_tile(const plan *p, const workspace *w, const bt_head *head, bt_block scores, int64_t row) {
+    const bt_attention *a = p->attention;
+    const int64_t steps = a->depth / PER_WORD;
+    for (int64_t r = 0; r < scores.rows; r++) {
+        const char *query = head->query + (scores.first_row + r) * head->query_bytes;
+        for (int64_t step = 0; step < steps; step += BT_LANES) {
+            __builtin_prefetch(query + TILE_ROWS * head->query_bytes + step * WORD_BYTES);
+            v_store_float32(w->queries + r * p->words + step, load_words(query + step * WORD_BYTES, lanes_left(steps - step)), BT_LANES);
+        }
+    }
+    multiply(w->queries, p->words, scores.rows, scores.columns,
+             (bt_tile_job){.steps = steps, .right = (const char *)w->keys, .panel_bytes = p->words * BT_PANEL * 4,
+                           .sums = w->scores, .sums_stride = p->block_keys});
+    a->score(a->arguments, &scores);
+    for (int64_t r = 0; r < scores.rows; r++) {
+        const vfloat carried = weigh(w->scores + r * p->block_keys, scores.columns, w->shares + r * p->block_keys,
+                                     w->largest + row + r, w->total + row + r);
+        if (scores.first_column) scale(w->sums + (row + r) * p->width, p->width, carried);
+    }
+    multiply(w->shares, p->block_keys, scores.rows, p->width,
+             (bt_tile_job){.steps = bt_ceil_div(scores.columns, PER_WORD), .right = (const char *)w->values,
+                           .panel_bytes = p->block_keys * BT_PANEL * 4, .sums = w->sums + row * p->width,
+                           .sums_stride = p->width, .adds = scores.first_column > 0});
+}
+
+static void attend_block(const plan *p, int64_t task, void *scratch) {
+    const bt_attention *a = p->attention;
+    const int64_t batch = task / p->row_blocks / a->heads, head_number = task / p->row_blocks % a->heads;
+    const int64_t first_row = task % p->row_blocks * p->block_rows, rows = bt_min(p->block_rows, a->rows - first_row);
+    const int64_t keys_end = bt_max(a->keys_end(a->arguments, first_row + rows - 1), bt_min(a->keys, 1));
+    const bt_head head = a->locate(a->arguments, batch, head_number);
+    workspace w;
+
+    carve(p, scratch, &w);
+    for (int64_t row = 0; row < rows; row++) w.largest[row] = -INFINITY, w.total[row] = 0;
+    for (int64_t key = 0; key < keys_end; key += p->block_keys) {
+        const int64_t count = bt_min(p->block_keys, keys_end - key);
+        pack_keys(p, head.key + key * head.key_bytes, head.key_bytes, count, w.keys);
+        pack_values(p, head.value + key * head.value_bytes, head.value_bytes, count, w.values);
+        for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+            const int64_t tile_rows = bt_min(TILE_ROWS, rows - row);
+            const int64_t seen = bt_max(a->keys_end(a->arguments, first_row + row + tile_rows - 1), 1) - key;
+            if (seen <= 0) continue;
+            attend_tile(p, &w, &head, (bt_block){batch, head_number, first_row + row, tile_rows, key,
+                                                 bt_min(seen, count), w.scores, p->block_keys}, row);
+        }
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        float *sums = w.sums + row * p->width;
+        if (w.total[row] == 0 && (a->zero_masked_rows || !a->keys)) memset(sums, 0, p->width * sizeof *sums);
+        else scale(sums, p->width, v_splat(1 / w.total[row]));
+    }
+    a->finish(a->arguments, &(bt_block){batch, head_number, first_row, rows, 0, a->columns, w.sums, p->width});
+}
+
+typedef struct {
+    plan plan;
+    int64_t blocks, blocks_per_task;
+} schedule;
+
+static void run_task(const void *arguments, int64_t task, void *scratch) {
+    const schedule *s = arguments;
+    const int64_t end = bt_min((task + 1) * s->blocks_per_task, s->blocks);
+    for (int64_t block = task * s->blocks_per_task; block < end; block++) attend_block(&s->plan, block, scratch);
+}
+
+void JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const int32_t *configuration) {
+    const int64_t heads = a->batches * a->heads, threads = bt_thread_count(frame);
+    if (!heads || !a->rows || !a->columns) return;
+    plan p = {a, configuration[0], bt_min(configuration[1], bt_round_up(a->keys + 1, BT_PANEL)), 0,
+              bt_round_up(a->depth / PER_WORD, BT_PANEL), bt_round_up(a->columns, BT_PANEL)};
+    /* The blocks of keys decide the order of the sums, so they must not depend on the threads. */
+    const int64_t most_rows = p.block_rows;
+    while (carve(&p, NULL, &(workspace){0}) > BT_THREAD_SCRATCH) {
+        p.block_keys = bt_round_up(p.block_keys / 2, BT_PANEL);
+        p.block_rows = bt_round_up(p.block_rows / 2, TILE_ROWS);
+    }
+    const int64_t cuts = bt_max(bt_ceil_div(a->rows, bt_min(most_rows, p.block_rows)),
+                                bt_min(bt_ceil_div(2 * threads - 1, heads), a->rows / (4 * TILE_ROWS)));
+    p.block_rows = bt_min(bt_round_up(bt_ceil_div(a->rows, cuts), TILE_ROWS), p.block_rows);
+    p.row_blocks = bt_ceil_div(a->rows, p.block_rows);
+    const int64_t work = (p.block_rows + BT_LANES) * (a->keys + 1) * (a->depth + a->columns);
+    const schedule s = {p, heads * p.row_blocks, bt_ceil_div(LEAST_TASK_WORK, work)};
+    bt_parallel(frame, run_task, &s, bt_ceil_div(s.blocks, s.blocks_per_task));
+}

@@ -1,0 +1,52 @@
+/* All that a generated kernel includes: the maths, and the drivers that call back into it. */
+#ifndef BT_KERNEL_H
+#define BT_KERNEL_H
+
+#include "program.h"
+#include "tiles.h"
+#include "vector_math.h"
+
+/* A block of float32 results, on its way to an epilogue or to attention's mask. */
+typedef struct {
+    int64_t outer, inner; /* a product's group; attention's batch and head */
+    int64_t first_row, rows, first_column, columns;
+    float *values;
+    int64_t stride;
+} bt_block;
+
+typedef void (*bt_block_function)(const void *arguments, const bt_block *block);
+
+typedef struct {
+    const void *arguments;
+    const bt_tile_set *tiles;
+    int64_t groups, rows, columns, taps, depth;
+    const char *right;
+    /* Sets `starts[tap * rows + row]` for a block of rows. */
+    void (*locate)(const void *arguments, int64_t group, int64_t first_row, int64_t rows, const void **starts);
+    bt_block_function finish;
+} bt_product;
+
+/* `configuration` is the tile's panels, then a block's rows, columns and depth, and whether tasks walk down first. */
+void bt_multiply(bt_frame *frame, const bt_product *product, const int32_t *configuration);
+
+typedef struct {
+    const char *query, *key, *value;
+    int64_t query_bytes, key_bytes, value_bytes; /* from one position to the next */
+} bt_head;
+
+typedef struct {
+    const void *arguments;
+    int64_t batches, heads, rows, keys, depth, columns;
+    int zero_masked_rows;
+    bt_head (*locate)(const void *arguments, int64_t batch, int64_t head);
+    int64_t (*keys_end)(const void *arguments, int64_t row);
+    bt_block_function score, finish;
+} bt_attention;
+
+/* By the operands' dtype; pairs is bfloat16 multiplied as such. `configuration` is a block's rows and keys. */
+void bt_attend_float32(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
+void bt_attend_bfloat16(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
+void bt_attend_float16(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
+void bt_attend_pairs(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
+
+#endif

@@ -1,0 +1,69 @@
+/* Integer arithmetic that never traps, and the 16-bit floats. Host code for a GPU uses this too. */
+#ifndef BT_SCALAR_H
+#define BT_SCALAR_H
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define BT_INLINE static inline __attribute__((always_inline, unused))
+
+typedef uint16_t bfloat16;
+typedef uint16_t float16;
+
+BT_INLINE int64_t bt_min(int64_t a, int64_t b) { return a < b ? a : b; }
+BT_INLINE int64_t bt_max(int64_t a, int64_t b) { return a > b ? a : b; }
+BT_INLINE int64_t bt_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+BT_INLINE int64_t bt_round_up(int64_t a, int64_t b) { return bt_ceil_div(a, b) * b; }
+BT_INLINE int64_t bt_clamp(int64_t index, int64_t extent) { return bt_max(bt_min(index, extent - 1), 0); }
+BT_INLINE double bt_ratio(int64_t a, int64_t b) { return (double)bt_max(bt_max(a, b), 1) / bt_max(bt_min(a, b), 1); }
+
+/* For a positive divisor. */
+BT_INLINE int64_t bt_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+BT_INLINE int64_t bt_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }
+
+BT_INLINE int64_t bt_quotient(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? (int64_t)(0 - (uint64_t)a) : a / b; }
+BT_INLINE int64_t bt_rest(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+BT_INLINE int64_t bt_shift_left(int64_t a, int64_t b) { return (uint64_t)b < 64 ? (int64_t)((uint64_t)a << b) : 0; }
+BT_INLINE int64_t bt_shift_right(int64_t a, int64_t b) { return a >> ((uint64_t)b < 64 ? b : 63); }
+
+/* C leaves a conversion out of range undefined. These give what x86 gives PyTorch. */
+BT_INLINE int64_t bt_to_int64(double x) { return fabs(x) < 0x1p63 ? (int64_t)x : INT64_MIN; }
+BT_INLINE int32_t bt_to_int32(double x) { return fabs(x) < 0x1p31 ? (int32_t)x : INT32_MIN; }
+
+BT_INLINE uint32_t bt_bits(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+BT_INLINE float bt_from_bits(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+BT_INLINE float bt_widen_bfloat16(bfloat16 x) { return bt_from_bits((uint32_t)x << 16); }
+
+BT_INLINE bfloat16 bt_narrow_bfloat16(float x) {
+    uint32_t bits = bt_bits(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+BT_INLINE float bt_widen_float16(float16 x) {
+    uint32_t magnitude = (uint32_t)(x & 0x7fff) << 13;
+    /* The product moves the exponent's bias from 15 to 127, and normalises subnormals on the way. */
+    magnitude = magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : bt_bits(bt_from_bits(magnitude) * 0x1p112f);
+    return bt_from_bits(magnitude | (uint32_t)(x & 0x8000) << 16);
+}
+
+BT_INLINE float16 bt_narrow_float16(float x) {
+    uint32_t sign = bt_bits(x) >> 16 & 0x8000, bits = bt_bits(x) & 0x7fffffff;
+    if (bits >= 0x47800000) return sign | (bits > 0x7f800000 ? 0x7e00 : 0x7c00);
+    /* Adding a half leaves a subnormal's digits, rounded, at the bottom of the sum. */
+    if (bits < 0x38800000) return sign | (bt_bits(bt_from_bits(bits) + 0.5f) - bt_bits(0.5f));
+    return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+#endif

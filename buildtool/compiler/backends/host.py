@@ -1,0 +1,199 @@
+"""The C that runs a program: the arena's plan, the launches in order, and the tables that the runtime reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from buildtool.archive import Layout
+from buildtool.compiler.backends.c_text import c_index, c_string, size_name
+from buildtool.compiler.backends.emitter import indented
+from buildtool.compiler.backends.interface import DeviceCode
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import Index, Symbol
+from buildtool.compiler.ir.program import Buffer, Entry, Port, Program, Tuning
+from buildtool.targets import CpuTarget, Target
+
+BLOCK_ALIGNMENT = 256
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+
+
+def program_source(
+    program: Program, tuning: Tuning, target: Target, layout: Layout, code: DeviceCode, threads: int | None
+) -> str:
+    lines = ['#include "program.h"', '#include "scalar.h"', "", *code.declarations, ""]
+    state, state_bytes = state_offsets(program)
+    places = {name: f"(void *)(frame->weights + {entry.offset})" for name, entry in layout.entries.items()}
+    places |= {name: f"(void *)(frame->state + {offset})" for name, offset in state.items()}
+    places |= {flag.buffer: f"frame->flags + {number}" for number, flag in enumerate(program.flags)}
+    entries = []
+    for number, entry in enumerate(program.entries):
+        lines += entry_functions(program, entry, number, tuning, places, isinstance(target, CpuTarget))
+        entries.append(_entry_record(program, entry, number))
+
+    features = target.features if isinstance(target, CpuTarget) else ()
+    archived = layout.entries
+    fields = {
+        "target": c_string(target.name),
+        "precision": c_string(program.precision),
+        "cpu_features": _array("char *const", [*map(c_string, features), "NULL"]),
+        "gpu_capability": 0 if isinstance(target, CpuTarget) else target.capability,
+        "default_threads": threads or 0,
+        "size_count": len(program.dims),
+        **_table("dim", "dims", [_record(c_string(d.name), d.low, d.high, d.multiple_of) for d in program.dims]),
+        **_table("entry", "entries", entries),
+        "check_count": len(program.flags),
+        "check_messages": _array("char *const", [c_string(flag.message) for flag in program.flags]),
+        "archive_fingerprint": c_string(layout.fingerprint),
+        "archive_bytes": layout.file_bytes,
+        "archive_data_offset": layout.data_offset,
+        **_table("weight", "weights", [_record(c_string(n), e.offset, e.nbytes) for n, e in archived.items()]),
+        "state_bytes": state_bytes,
+        **_table(
+            "state_tensor",
+            "state_tensors",
+            [_record(archived[n].offset, at, archived[n].nbytes) for n, at in state.items()],
+        ),
+        **code.program_fields,
+    }
+    assignments = (f".{name} = {value}," for name, value in fields.items())
+    return "\n".join([*lines, "const bt_program bt_the_program = {", *indented(assignments), "};", ""])
+
+
+def state_offsets(program: Program) -> tuple[dict[str, int], int]:
+    offsets, end = {}, 0
+    for buffer in program.stored:
+        if buffer.role == "state":
+            offsets[buffer.name] = end
+            end += _aligned(buffer.bytes.at({}))
+    return offsets, end
+
+
+def arena_bytes(entry: Entry, sizes: Mapping[str, int]) -> int:
+    return sum(_aligned(max(entry.buffer[name].bytes.at(sizes) for name in slot)) for slot in entry.slots)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
+
+
+def entry_functions(
+    program: Program, entry: Entry, number: int, tuning: Tuning, places: Mapping[str, str], on_cpu: bool
+) -> list[str]:
+    sizes = [f"const int64_t {size_name(dim)} = sizes[{at}];" for at, dim in enumerate(program.dims)]
+    plan = ["slots[0] = 0;"]
+    for at, slot in enumerate(entry.slots):
+        largest, *others = dict.fromkeys(c_index(entry.buffer[name].bytes) for name in slot)
+        for other in others:
+            largest = f"bt_max({largest}, {other})"
+        plan.append(f"slots[{at + 1}] = slots[{at}] + bt_round_up({largest}, BT_BLOCK_ALIGNMENT);")
+    extents = [extent for port in entry.outputs for extent in entry.buffer[port.buffer].shape]
+    planned = [f"int64_t slots[{len(entry.slots) + 1}];", f"plan_{number}(sizes, slots);"]
+
+    local = {name: f"(void *)(frame->arena + slots[{at}])" for at, slot in enumerate(entry.slots) for name in slot}
+    local |= {port.buffer: f"frame->inputs[{at}]" for at, port in enumerate(entry.inputs)}
+    local |= {port.buffer: f"frame->outputs[{at}]" for at, port in enumerate(entry.outputs)}
+    run = ["const int64_t *sizes = frame->sizes;", *sizes, *planned, *_nearest_point(entry, tuning), "int status = 0;"]
+    for at, launch in enumerate(entry.launches):
+        name, kernel = program.kernel_names[launch.kernel], launch.kernel
+        pairs = zip(kernel.parameters, launch.arguments, strict=True)
+        fields = [f".{parameter.name} = {local.get(buffer) or places[buffer]}" for parameter, buffer in pairs]
+        fields += [f".{size_name(symbol)} = {size_name(symbol)}" for symbol in kernel.sizes]
+        call = f"(status = launch_{name}(frame, {at}, point, &({name}_arguments){{{', '.join(fields)}}}))"
+        touches_caller = any(entry.buffer[buffer].role in ("input", "output") for buffer in launch.arguments)
+        run.append(f"if ({call if on_cpu or touches_caller else f'!frame->patching && {call}'}) return status;")
+    return [
+        *_function(f"void plan_{number}(const int64_t *sizes, int64_t *slots)", [*sizes, *plan]),
+        *_function(
+            f"int64_t arena_bytes_{number}(const int64_t *sizes)", [*planned, f"return slots[{len(entry.slots)}];"]
+        ),
+        *_function(f"void bound_sizes_{number}(int64_t *sizes)", []),
+        *_function(
+            f"void output_extents_{number}(const int64_t *sizes, int64_t *extents)",
+            [*sizes, *(f"extents[{at}] = {c_index(extent)};" for at, extent in enumerate(extents))],
+        ),
+        *_function(f"int run_{number}(bt_frame *frame)", [*run, "return status;"]),
+    ]
+
+
+def _nearest_point(entry: Entry, tuning: Tuning) -> list[str]:
+    """Nearness is by ratio, over the dims that the entry has."""
+    dims = sorted(_dims_of(entry), key=lambda dim: dim.name)
+    if len(tuning.points) < 2 or not dims:
+        return ["const int point = 0;"]
+    distances = (
+        " * ".join(f"bt_ratio({size_name(dim)}, {dict(point)[dim.name]})" for dim in dims) for point in tuning.points
+    )
+    return [
+        f"const double distances[] = {{{', '.join(distances)}}};",
+        "int point = 0;",
+        f"for (int other = 1; other < {len(tuning.points)}; other++) point = distances[other] < distances[point] ? other : point;",
+    ]
+
+
+def _dims_of(entry: Entry) -> set[Symbol]:
+    return {symbol for port in entry.inputs for extent in entry.buffer[port.buffer].shape for symbol in extent.symbols}
+
+
+def _entry_record(program: Program, entry: Entry, number: int) -> str:
+    written = {
+        buffer
+        for launch in entry.launches
+        for parameter, buffer in zip(launch.kernel.parameters, launch.arguments, strict=True)
+        if parameter.written
+    }
+
+    def specs(ports: Sequence[Port]) -> str:
+        records = [_tensor_record(program, port, entry.buffer[port.buffer], port.buffer in written) for port in ports]
+        return _array("bt_tensor_spec", records)
+
+    names = _array("char *const", [c_string(program.kernel_names[launch.kernel]) for launch in entry.launches])
+    functions = (f"{function}_{number}" for function in ("bound_sizes", "output_extents", "arena_bytes", "run"))
+    counts = len(entry.inputs), len(entry.outputs)
+    return _record(
+        c_string(entry.name),
+        *counts,
+        specs(entry.inputs),
+        specs(entry.outputs),
+        len(entry.launches),
+        names,
+        0,
+        *functions,
+    )
+
+
+def _tensor_record(program: Program, port: Port, buffer: Buffer, written: bool) -> str:
+    is_input = buffer.role == "input"
+    return _record(
+        c_string(port.name),
+        _DLPACK_CODES[buffer.dtype.rstrip("0123456789")],
+        8 * dtypes.BYTES[buffer.dtype],
+        int(written and is_input),
+        len(buffer.shape),
+        _array("char *const", [c_string(repr(extent)) for extent in buffer.shape]),
+        _array("int64_t", [str(extent.bounds[1]) for extent in buffer.shape]),
+        _array("bt_extent", [_linear(program, extent) for extent in buffer.shape if is_input]),
+    )
+
+
+def _linear(program: Program, extent: Index) -> str:
+    for at, dim in enumerate(program.dims):
+        if dim in extent.symbols:
+            return _record(at, *(part.constant for part in extent.split(dim)))
+    return _record(-1, 1, extent.constant)
+
+
+def _function(signature: str, body: Iterable[str]) -> list[str]:
+    return [f"static {signature} {{", *indented(body), "}", ""]
+
+
+def _record(*fields: object) -> str:
+    return "{" + ", ".join(map(str, fields)) + "}"
+
+
+def _array(kind: str, items: Sequence[str]) -> str:
+    separator = ",\n        " if sum(map(len, items)) > 100 else ", "
+    return f"(const {kind}[]){{{separator.join(items)}}}" if items else "NULL"
+
+
+def _table(kind: str, field: str, records: Sequence[str]) -> dict[str, object]:
+    return {f"{kind}_count": len(records), field: _array(f"bt_{kind}", records)}

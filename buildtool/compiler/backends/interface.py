@@ -1,0 +1,63 @@
+"""What the tuner and the linker need from a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.program import Configuration, Program, Tuning
+from buildtool.compiler.toolchain import Unit
+
+
+@dataclass(frozen=True)
+class Variant:
+    kernel: Kernel
+    name: str
+    configuration: Configuration
+
+
+@dataclass
+class DeviceCode:
+    """A program's kernels, and what the host's C needs to launch them.
+
+    For each kernel NAME, `declarations` define the structure NAME_arguments, with a field for each parameter and size,
+    and `static int launch_NAME(bt_frame *, int32_t launch, int point, const NAME_arguments *)`.
+    """
+
+    units: list[Unit] = field(default_factory=list)
+    declarations: list[str] = field(default_factory=list)
+    program_fields: dict[str, object] = field(default_factory=dict)
+
+
+class Bench(Protocol):
+    """Runs candidates on this machine, in a process that can be thrown away."""
+
+    def load(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray]) -> None: ...
+
+    def run(self, runnable: Any) -> Mapping[str, np.ndarray]:
+        """What the candidate writes, starting from the loaded arrays."""
+
+    def time(self, runnable: Any) -> float:
+        """Seconds for one launch."""
+
+
+class Backend(Protocol):
+    bench: str  # `module:class` of a Bench, which is given `threads`
+
+    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
+        """The legal configurations that are worth timing, the most promising first."""
+
+    def first_choice(self, kernel: Kernel, name: str, candidates: Sequence[Configuration]) -> Configuration:
+        """The candidate to use when nothing is timed."""
+
+    def identity(self) -> str:
+        """The device and the tools that timings hold for."""
+
+    def runnables(self, variants: Sequence[Variant]) -> list[Any]:
+        """Compiles candidates. Each result is JSON for the Bench, or an Error if it did not compile."""
+
+    def device_code(self, program: Program, tuning: Tuning) -> DeviceCode: ...

@@ -1,0 +1,143 @@
+"""The compiler's stages after export, in the order that a build runs them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from buildtool import archive
+from buildtool.compiler import passes, runtime, schedule
+from buildtool.compiler.backends import backend_for
+from buildtool.compiler.backends.host import arena_bytes, program_source, state_offsets
+from buildtool.compiler.folding import fold
+from buildtool.compiler.ir.graph import Graph
+from buildtool.compiler.ir.program import Entry, Port, Program, Tuning
+from buildtool.compiler.ir.verify import verify_program
+from buildtool.compiler.lowering import lower_function
+from buildtool.compiler.options import LowerOptions, TuneOptions, Workshop
+from buildtool.compiler.runtime import header
+from buildtool.compiler.schedule.constants import Preparation
+from buildtool.compiler.toolchain import Toolchain, Unit, digest_of
+from buildtool.compiler.tuning import tune
+from buildtool.targets import TARGETS, GpuTarget
+
+__all__ = ["OPTIONAL_PASSES", "Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower"]
+
+OPTIONAL_PASSES = (*passes.PASSES, *schedule.PASSES)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    main: Program
+    prepare: Program  # from the raw weights to the archive's
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """A long chain of fused operators is a deep expression, and each level of it takes several frames."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 20_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+@_deep_recursion()
+def lower(graph: Graph, options: LowerOptions) -> Lowered:
+    preparation, entries, flags = Preparation(), [], []
+    for function in graph.functions:
+        context = lower_function(passes.optimise(function, options.disabled_passes), options)
+        preparation.take_from(context)
+        entries.append(schedule.schedule(context.draft, options.disabled_passes))
+        flags += context.draft.flags
+    preparing = schedule.schedule(preparation.draft, frozenset())
+    packing = digest_of([(launch.kernel.digest, launch.arguments) for launch in preparing.launches])
+    name, stored = options.target.name, tuple(preparation.stored.values())
+    main = Program(name, options.precision, graph.dims, tuple(entries), stored, tuple(flags), packing)
+    prepare = Program(name, options.precision, (), (preparing,), (), (), packing)
+    verify_program(main)
+    verify_program(prepare)
+    return Lowered(main, prepare)
+
+
+@_deep_recursion()
+def autotune(main: Program, options: TuneOptions, workshop: Workshop) -> Tuning:
+    return tune(main, backend_for(TARGETS[main.target], workshop), options, workshop)
+
+
+def archive_layout(main: Program, alignment: int) -> archive.Layout:
+    """A tensor's shape there is in the order of its memory."""
+    specs = []
+    for buffer in main.stored:
+        by_stride = sorted(zip(buffer.strides, buffer.shape, strict=True), key=lambda pair: -pair[0].at({}))
+        specs.append(archive.TensorSpec(buffer.name, buffer.dtype, tuple(extent.at({}) for _, extent in by_stride)))
+    return archive.plan_layout(specs, alignment, main.packing)
+
+
+@_deep_recursion()
+def link(
+    main: Program,
+    tuning: Tuning,
+    layout: archive.Layout,
+    *,
+    name: str,
+    version: str,
+    threads: int | None,
+    destination: Path,
+    workshop: Workshop,
+) -> None:
+    target = TARGETS[main.target]
+    code = backend_for(target, workshop).device_code(main, tuning)
+    units = [
+        *code.units,
+        Unit("program", program_source(main, tuning, target, layout, code, threads), ("-O1",)),
+        *map(Unit.of, runtime.sources(gpu=isinstance(target, GpuTarget))),
+        Unit.of(runtime.EXPORTS, f"-DBT_PREFIX={name.replace('-', '_')}", f'-DBT_VERSION="{version}"'),
+    ]
+    Toolchain(workshop).link(units, destination, f"-Wl,-soname,lib{name}.so.{version.partition('.')[0]}")
+
+
+def describe(main: Program, tuning: Tuning) -> dict[str, Any]:
+    """The program as the manifest tells it."""
+    return {
+        "dims": [{"name": d.name, "min": d.low, "max": d.high, "multiple_of": d.multiple_of} for d in main.dims],
+        "entries": [_describe_entry(main, entry) for entry in main.entries],
+        "kernels": [
+            {
+                "name": name,
+                "kind": type(kernel.body).__name__.lower(),
+                "hash": kernel.digest,
+                "configurations": [dict(configuration) for configuration in tuning.by_kernel[kernel.digest]],
+            }
+            for kernel, name in main.kernel_names.items()
+        ],
+        "tuning": {"timed": tuning.timed, "points": [dict(point) for point in tuning.points]},
+        "state_bytes": state_offsets(main)[1],
+    }
+
+
+def _describe_entry(main: Program, entry: Entry) -> dict[str, Any]:
+    def tensor(port: Port) -> dict[str, Any]:
+        buffer = entry.buffer[port.buffer]
+        shape = [repr(extent) if extent.constant is None else extent.constant for extent in buffer.shape]
+        return {"name": port.name, "dtype": buffer.dtype, "shape": shape}
+
+    return {
+        "name": entry.name,
+        "inputs": [tensor(port) for port in entry.inputs],
+        "outputs": [tensor(port) for port in entry.outputs],
+        "launches": [
+            {
+                "kernel": main.kernel_names[launch.kernel],
+                "modules": list(dict.fromkeys(origin.module for origin in launch.origins if origin.module)),
+                "source": next((origin.source for origin in launch.origins if origin.source), ""),
+            }
+            for launch in entry.launches
+        ],
+        "max_arena_bytes": arena_bytes(entry, {dim.name: dim.high for dim in main.dims}),
+    }

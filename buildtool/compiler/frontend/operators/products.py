@@ -1,0 +1,193 @@
+"""Matrix products, convolutions and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from buildtool.compiler.frontend.builder import (
+    Builder,
+    Operand,
+    Scalar,
+    Tensor,
+    Unsupported,
+    element_as,
+    formula_of,
+    replaced,
+    view,
+)
+from buildtool.compiler.frontend.operators.pointwise import pointwise
+from buildtool.compiler.frontend.operators.registry import translates
+from buildtool.compiler.frontend.operators.views import expanded, reshaped, transposed
+from buildtool.compiler.ir.graph import Attend, Convolution, Linear, MatMul, Softmax
+from buildtool.compiler.ir.index import ONE, Index, Shape, product
+from buildtool.compiler.ir.value import Slot, Value, apply, guarded, inside, non_negative, where
+
+
+@translates("linear")
+def linear(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    matrix = weight if weight.rank == 2 else reshaped(weight, [1, *weight.shape])
+    whole = bias is not None and bias.shape == matrix.shape[:1]
+    operation = Linear(x.formula, matrix.formula, bias.formula if bias and whole else None)
+    result = reshaped(b.add(operation, [*x.shape[:-1], matrix.shape[0]], b.dtype), b.shape)
+    return result if bias is None or whole else pointwise(b, lambda y, z: y + z, result, bias)
+
+
+def _broadcast_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((ONE,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(next((extent for extent in column if extent is not ONE), ONE) for column in columns)
+
+
+def multiplied(b: Builder, left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for ranks of 2 and more."""
+    if right.rank == 2:
+        operation = Linear(left.formula, transposed(right).formula, None)
+        return b.add(operation, [*left.shape[:-1], right.shape[1]], left.dtype)
+    batch = _broadcast_shape(left.shape[:-2], right.shape[:-2])
+    left, right = (expanded(x, batch + x.shape[-2:]) for x in (left, right))
+    return b.add(MatMul(left.formula, right.formula), [*left.shape[:-1], right.shape[-1]], left.dtype)
+
+
+@translates("matmul", "mm.default", "bmm.default", "mv", "dot")
+def matmul(b: Builder, left: Tensor, right: Tensor) -> Tensor:
+    left = left if left.rank > 1 else reshaped(left, [1, *left.shape])
+    right = right if right.rank > 1 else reshaped(right, [*right.shape, 1])
+    return reshaped(multiplied(b, left, right), b.shape)
+
+
+@translates("addmm.default", "baddbmm.default")
+def add_product(b: Builder, base: Tensor, left: Tensor, right: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    if right.rank == 2 and beta == 1 and alpha == 1:
+        return linear(b, left, transposed(right), base)
+    result = multiplied(b, left, right)
+    if beta == 0:  # which ignores NaN in the base
+        return pointwise(b, lambda y, scale: y * scale, result, alpha)
+    return pointwise(b, lambda x, y, first, second: x * first + y * second, base, result, beta, alpha)
+
+
+def per_dimension(values: int | Sequence[int], count: int) -> tuple[int, ...]:
+    listed = [values] if isinstance(values, int) else list(values)
+    if not all(isinstance(value, int) for value in listed):
+        raise Unsupported("a window, stride or padding that depends on a dim")
+    return tuple(listed * count if len(listed) == 1 else listed)
+
+
+@translates("conv1d", "conv2d", "conv3d")
+def convolve(
+    b: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Tensor:
+    spatial = weight.rank - 2
+    stride, dilation = per_dimension(stride, spatial), per_dimension(dilation, spatial)
+    if isinstance(padding, str):
+        reach = [(extent - 1) * spread // 2 for extent, spread in zip(weight.shape[2:], dilation, strict=True)]
+        padding = [extent.bounds[1] if padding == "same" else 0 for extent in reach]
+    batched = x if x.rank == weight.rank else reshaped(x, [1, *x.shape])
+    operation = Convolution(
+        batched.formula,
+        weight.formula,
+        bias and bias.formula,
+        stride,
+        per_dimension(padding, spatial),
+        dilation,
+        groups,
+    )
+    return reshaped(b.add(operation, [batched.shape[0], *b.shape[-spatial - 1 :]], b.dtype), b.shape)
+
+
+@translates("convolution")
+def convolution(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, is_transposed, _, groups = options
+    if not is_transposed:
+        return convolve(b, x, weight, bias, stride, padding, dilation, groups)
+    # A transposed convolution is a plain one, with the kernel flipped, over the input with zeros between its elements.
+    spatial = weight.rank - 2
+    stride, padding, dilation = (per_dimension(values, spatial) for values in (stride, padding, dilation))
+    window, inputs, outputs = weight.shape[2:], weight.shape[0] // groups, weight.shape[1]
+    reach = [(extent - 1) * spread for extent, spread in zip(window, dilation, strict=True)]
+
+    def spread_out(sample: Index, channel: Index, *at: Index) -> Value:
+        moved = [position - reach[d] + padding[d] for d, position in enumerate(at)]
+        source = [position // stride[d] for d, position in enumerate(moved)]
+        real = inside(0, 1)
+        for d in range(spatial):
+            real = real & inside(moved[d] % stride[d], 1) & inside(source[d], x.shape[2 + d])
+        return where(real, guarded(x(sample, channel, *source), real), 0)
+
+    def flipped(output: Index, channel: Index, *at: Index) -> Value:
+        mirrored = (extent - 1 - position for extent, position in zip(window, at, strict=True))
+        return weight(output // outputs * inputs + channel, output % outputs, *mirrored)
+
+    wide = b.compute([*x.shape[:2], *(b.shape[2 + d] + reach[d] for d in range(spatial))], x.dtype, spread_out)
+    kernel = view(weight, [b.shape[1], inputs, *window], flipped)
+    return convolve(b, wide, kernel, bias, (1,), (0,), dilation, groups)
+
+
+@translates("scaled_dot_product_attention")
+def attention(
+    b: Builder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    scale: Scalar | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout:
+        raise Unsupported("dropout")
+    if enable_gqa:
+        key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
+    dtype, batch = query.formula.value.dtype, b.shape[:-2]
+    if scale is None:
+        depth = query.shape[-1]
+        scale = depth.constant**-0.5 if depth.constant else apply("rsqrt", element_as(depth, dtype))
+    query, key, value = (expanded(x, batch + x.shape[-2:]) for x in (query, key, value))
+    scores_shape = (*batch, query.shape[-2], key.shape[-2])
+
+    def four_dimensional(x: Tensor) -> Tensor:
+        return reshaped(x, [product(batch[:-1]), product(batch[-1:]), *x.shape[-2:]])
+
+    def adjusted(score: Value, index: Sequence[Index], allowed: Tensor | None) -> Value:
+        score = score * element_as(scale, dtype)
+        if allowed and allowed.dtype == "bool":
+            score = where(allowed(*index), score, -math.inf)
+        elif allowed:
+            score = score + element_as(allowed, dtype, index)
+        return where(non_negative(index[-2] - index[-1]), score, -math.inf) if causal else score
+
+    mask = mask and expanded(mask, scores_shape)
+    if dtype == "float64" or query.shape[-1].constant is None or value.shape[-1].constant is None:
+        products = multiplied(b, query, transposed(key))
+        scores = b.statistic(scores_shape, dtype, lambda *i: adjusted(products(*i), i, mask))
+        return _unfused_attention(b, scores, value)
+    query, key, value = map(four_dimensional, (query, key, value))
+    mask = mask and four_dimensional(mask)
+    score = formula_of([*query.shape[:3], key.shape[2]], lambda *i: adjusted(Slot("product", ()), i, mask))
+    operation = Attend(query.formula, key.formula, value.formula, score, True)
+    return reshaped(b.add(operation, [*query.shape[:3], value.shape[3]], b.dtype), b.shape)
+
+
+def _shared_heads(x: Tensor, heads: Index) -> Tensor:
+    dimension, sharing = x.rank - 3, heads // x.shape[-3]
+    return view(x, replaced(x.shape, dimension, heads), lambda *i: x(*replaced(i, dimension, i[dimension] // sharing)))
+
+
+def _unfused_attention(b: Builder, scores: Tensor, value: Tensor) -> Tensor:
+    shares = b.add(Softmax(scores.formula), scores.shape, scores.dtype)
+    largest = b.statistic(
+        scores.shape[:-1], scores.dtype, lambda *i: b.reduce("max", scores.shape[-1:], lambda j: scores(*i, j))
+    )
+    weights = b.compute(
+        scores.shape, b.dtype, lambda *i: where(apply("eq", largest(*i[:-1]), -math.inf), 0, shares(*i))
+    )
+    return multiplied(b, weights, value)

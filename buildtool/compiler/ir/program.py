@@ -1,0 +1,116 @@
+"""A lowered model: buffers, and the launches that fill them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Origin
+from buildtool.compiler.ir.index import Index, Shape, Symbol, product
+from buildtool.compiler.ir.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory without gaps. `role` is `input`, `output`, `weight`, `state`, `scratch` or `flag`."""
+
+    name: str
+    role: str
+    dtype: str
+    shape: Shape
+    strides: Shape
+
+    @property
+    def elements(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def bytes(self) -> Index:
+        return self.elements * dtypes.BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    arguments: tuple[str, ...]  # a buffer for each parameter
+    origins: tuple[Origin, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, under the name that callers know."""
+
+    name: str
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Launch, ...]
+    slots: tuple[tuple[str, ...], ...]  # the arena, in order: each slot is scratch buffers that take turns
+
+    @cached_property
+    def buffer(self) -> dict[str, Buffer]:
+        return {buffer.name: buffer for buffer in self.buffers}
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return self.steps
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A word that a kernel sets when a check fails."""
+
+    buffer: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Program:
+    target: str
+    precision: str
+    dims: tuple[Symbol, ...]
+    entries: tuple[Entry, ...]
+    stored: tuple[Buffer, ...]  # what the archive holds: weights, and the first values of state
+    flags: tuple[Flag, ...]
+    packing: str  # a hash of how `stored` is made from the raw weights
+
+    @cached_property
+    def kernel_names(self) -> dict[Kernel, str]:
+        """Each distinct kernel, named for what it computes, in the order of first use."""
+        names: dict[Kernel, str] = {}
+        for entry in self.entries:
+            for launch in entry.launches:
+                if launch.kernel not in names:
+                    words = dict.fromkeys(origin.operator.strip("_") for origin in launch.origins if origin.operator)
+                    names[launch.kernel] = "_".join([*(list(words)[:4] or ["copy"]), launch.kernel.digest[:8]])
+        return names
+
+
+Configuration = tuple[tuple[str, int], ...]
+Point = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: str  # its digest
+    configurations: tuple[Configuration, ...]  # one for each point
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A call uses the configurations of the point nearest to its sizes. Every one is right at every size."""
+
+    points: tuple[Point, ...]
+    choices: tuple[Choice, ...]
+    timed: bool
+
+    @cached_property
+    def by_kernel(self) -> dict[str, tuple[Configuration, ...]]:
+        return {choice.kernel: choice.configurations for choice in self.choices}

@@ -1,0 +1,109 @@
+"""Checks that run after each phase. A failure is a fault in the compiler, caught before it becomes a wrong answer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Function
+from buildtool.compiler.ir.index import ONE, Axis, Index, Symbol
+from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Store
+from buildtool.compiler.ir.program import Entry, Program
+from buildtool.compiler.ir.term import find, walk
+from buildtool.compiler.ir.value import TRUE, Load
+from buildtool.errors import CompileError
+
+_MOST_CORNER_SYMBOLS = 6
+
+
+def _require(holds: object, fault: str) -> None:
+    if not holds:
+        raise CompileError(f"internal error, please report it: {fault}")
+
+
+def verify_function(function: Function) -> None:
+    defined = {}
+    for node in function.nodes:
+        for element in find(Load, node.operation):
+            _require(element.buffer in defined, f"{node.name} reads {element.buffer} before it exists")
+            rank, dtype = defined[element.buffer]
+            _require((len(element.index), element.dtype) == (rank, dtype), f"{node.name} misreads {element.buffer}")
+        _require(not node.operation.free_axes, f"{node.name} ({node.origin.operator}) has an axis without a loop")
+        defined[node.name] = len(node.shape), dtypes.computed_as(node.dtype)
+
+
+def verify_program(program: Program) -> None:
+    for kernel, name in program.kernel_names.items():
+        _verify_kernel(kernel, name)
+    for entry in program.entries:
+        _verify_entry(entry, program)
+
+
+def _verify_entry(entry: Entry, program: Program) -> None:
+    filled = {buffer.name for buffer in entry.buffers if buffer.role in ("input", "weight", "state")}
+    slot_of = {name: number for number, slot in enumerate(entry.slots) for name in slot}
+    occupant: dict[int, str] = {}
+    for launch in entry.launches:
+        name = program.kernel_names[launch.kernel]
+        pairs = list(zip(launch.kernel.parameters, launch.arguments, strict=True))
+        for parameter, argument in pairs:
+            buffer = entry.buffer[argument]
+            _require(
+                (parameter.dtype, parameter.elements) == (buffer.dtype, buffer.elements), f"{name} gets {argument}"
+            )
+            _require(not parameter.written or buffer.role != "weight", f"{name} writes the weight {argument}")
+            if parameter.written and buffer.role == "scratch" and argument not in filled:
+                occupant[slot_of[argument]] = argument
+        for parameter, argument in pairs:
+            _require(parameter.written or argument in filled, f"{name} reads {argument} before it is written")
+            if entry.buffer[argument].role == "scratch":
+                _require(occupant[slot_of[argument]] == argument, f"{argument} is overwritten before {name} is done")
+        filled.update(launch.arguments)
+    _require(all(port.buffer in filled for port in entry.outputs), f"an output of {entry.name} is never written")
+
+
+def _verify_kernel(kernel: Kernel, name: str) -> None:
+    body = kernel.body
+    elements = {parameter.name: parameter.elements for parameter in kernel.parameters}
+    _require(all(store.free_axes <= set(body.axes) for store in body.stores), f"{name} has an axis without a loop")
+    for access in walk(body):
+        if isinstance(access, Load | Store) and access.guard is TRUE:
+            _require(_stays_inside(access.index[0], elements[access.buffer]), f"{name} strays outside {access.buffer}")
+    if isinstance(body, Contraction):
+        _require(_is_contiguous(body.left, body.depth), f"{name} needs its left operand contiguous")
+        _require(body.depth not in body.left.guard.free_axes, f"{name} cannot guard along its depth")
+    if isinstance(body, Attention):
+        for operand, inner, sequence in (
+            (body.query, body.depth, body.row),
+            (body.key, body.depth, body.key_axis),
+            (body.value, body.column, body.key_axis),
+        ):
+            _require(_is_contiguous(operand, inner), f"{name} needs {operand.buffer} contiguous")
+            _require(operand.index[0].stride(sequence), f"{name} needs even strides in {operand.buffer}")
+
+
+def _is_contiguous(operand: Load, axis: Axis) -> bool:
+    return axis.extent is ONE or operand.index[0].stride(axis) is ONE
+
+
+def _stays_inside(offset: Index, elements: Index) -> bool:
+    """Exact for an offset that is linear in its axes, at the corners of the sizes. Others get the benefit of doubt."""
+    axes = [atom for atom in offset.atoms if atom.free_axes or atom.buffers_read]
+    if not all(isinstance(axis, Axis) and not offset.split(axis)[0].free_axes for axis in axes):
+        return True
+    start = Index(tuple(term for term in offset.terms if not any(atom in axes for atom in term[0])))
+    for sizes in _corners(offset.symbols | elements.symbols):
+        counts = [axis.extent.at(sizes) for axis in axes]  # type: ignore[attr-defined]
+        spans = [offset.split(axis)[0].at(sizes) * (count - 1) for axis, count in zip(axes, counts, strict=True)]
+        low, high = (start.at(sizes) + sum(pick(span, 0) for span in spans) for pick in (min, max))
+        if all(count > 0 for count in counts) and elements.at(sizes) and not 0 <= low <= high < elements.at(sizes):
+            return False
+    return True
+
+
+def _corners(symbols: frozenset[Symbol]) -> Iterator[dict[str, int]]:
+    ordered = sorted(symbols, key=lambda symbol: symbol.name)
+    corners = itertools.product(*((symbol.low, symbol.high) for symbol in ordered))
+    for corner in itertools.islice(corners, 2**_MOST_CORNER_SYMBOLS):
+        yield {symbol.name: size for symbol, size in zip(ordered, corner, strict=True)}

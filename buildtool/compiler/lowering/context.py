@@ -1,0 +1,69 @@
+"""What the lowering of one node can see and do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from buildtool.compiler.ir.graph import Node, Origin
+from buildtool.compiler.ir.index import ONE, Indirect
+from buildtool.compiler.ir.kernel import Body
+from buildtool.compiler.ir.program import Buffer
+from buildtool.compiler.ir.term import Term, find
+from buildtool.compiler.ir.value import TRUE, Formula, Load
+from buildtool.compiler.lowering.draft import Draft, Nest
+from buildtool.compiler.options import LowerOptions
+
+
+@dataclass
+class Context:
+    draft: Draft
+    options: LowerOptions
+    storage: dict[str, str]  # each node's dtype under the chosen precision
+    constant: set[str]  # the buffers that depend only on weights
+    inputs_behind: dict[str, frozenset[str]] = field(default_factory=dict)  # for error messages
+    _staged: dict[tuple[object, ...], Formula] = field(default_factory=dict)
+
+    def is_constant(self, term: Term) -> bool:
+        return term.buffers_read <= self.constant and not term.symbols
+
+    def allocate(self, node: Node, order: Sequence[int] | None = None) -> Buffer:
+        # Constants are narrowed once, as they enter the archive.
+        dtype = node.dtype if node.name in self.constant else self.storage[node.name]
+        return self.draft.allocate(node.name, dtype, node.shape, order)
+
+    def compute(self, node: Node, formula: Formula, order: Sequence[int] | None = None) -> None:
+        order = order or self.draft.order_like_inputs(formula.axes, formula.value)
+        self.draft.fill(self.allocate(node, order), formula, node.origin)
+
+    def anchor(self, node: Node, body: Body) -> None:
+        self.draft.nests.append(Nest(body, (node.origin,)))
+        self.draft.whole.add(node.name)
+
+    def stage(
+        self, formula: Formula, dtype: str, order: Sequence[int] | None = None, origin: Origin | None = None
+    ) -> Formula:
+        """A copy with this dtype and layout. Fusion usually has the producer write it directly."""
+        key = formula, dtype, tuple(order or ())
+        if key not in self._staged:
+            buffer = self.draft.allocate(f"{self.draft.name} staged {len(self._staged)}", dtype, formula.shape, order)
+            self._staged[key] = self.draft.fill(buffer, formula, origin or Origin())
+            if self.is_constant(formula):
+                self.constant.add(buffer.name)
+        return self._staged[key]
+
+    def operand(self, formula: Formula, dtype: str, contiguous: int | None = -1, even: Sequence[int] = ()) -> Formula:
+        """The formula as a plain load of `dtype`, with a stride of 1 along one dimension and even strides on others."""
+        element = formula.value
+        if isinstance(element, Load) and element.guard is TRUE and element.buffer not in self.constant:
+            offset = self.draft.offset(element)
+            inner = None if contiguous is None else formula.axes[contiguous]
+            if (
+                self.draft.buffers[element.buffer].dtype == dtype
+                and not find(Indirect, offset)
+                and (inner is None or inner.extent is ONE or offset.stride(inner) is ONE)
+                and all(offset.stride(formula.axes[dimension]) is not None for dimension in even)
+            ):
+                return formula
+        last = (-1 if contiguous is None else contiguous) % len(formula.axes)
+        return self.stage(formula, dtype, [*(d for d in range(len(formula.axes)) if d != last), last])

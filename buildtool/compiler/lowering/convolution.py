@@ -1,0 +1,128 @@
+"""Convolutions, channels-last and without im2col: each tap of the window is one more stretch of a product's depth."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from buildtool.compiler.ir.graph import Convolution, Node
+from buildtool.compiler.ir.index import ONE, Index, IndexLike, as_index, ceil_divide, product, unflatten
+from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, guarded, inside, load, where
+from buildtool.compiler.lowering.context import Context
+from buildtool.compiler.lowering.products import choose_operands, contract, contraction_axes, suits_tiles, summed
+from buildtool.targets import CpuTarget
+
+_FEW_CHANNELS = 16
+_NARROWEST_GROUP = 4
+
+
+def lower_convolution(context: Context, node: Node, convolution: Convolution) -> None:
+    outputs, inputs, *window = convolution.weight.shape
+    narrow = (
+        convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < _NARROWEST_GROUP
+    )
+    if narrow or not suits_tiles(context, node, inputs, *window):
+        _lower_as_loop(context, node, convolution)
+        return
+    context.allocate(node, _channels_last(node))
+    few = convolution.groups == 1 and inputs.bounds[1] < _FEW_CHANNELS and not product([inputs, *window]).symbols
+    if not few or set(convolution.dilation) != {1} or product(window) is ONE:
+        _lower_by_taps(context, node, convolution)
+    elif tuple(window) == tuple(map(as_index, convolution.stride)):
+        _lower_by_patches(context, node, convolution)
+    else:
+        _lower_by_rows(context, node, convolution)
+
+
+def _channels_last(node: Node) -> list[int]:
+    return [0, *range(2, len(node.shape)), 1]
+
+
+def _padded(x: Formula, sample: IndexLike, channel: IndexLike, source: Sequence[Index]) -> Value:
+    real: Value = TRUE
+    for position, extent in zip((channel, *source), x.shape[1:], strict=True):
+        real = real & inside(position, extent)
+    return where(real, guarded(x(sample, channel, *source), real), 0)
+
+
+def _source(convolution: Convolution, at: Sequence[Index], steps: Sequence[Index]) -> list[Index]:
+    parts = zip(at, steps, convolution.stride, convolution.dilation, convolution.padding, strict=True)
+    return [position * stride + step * spread - padding for position, step, stride, spread, padding in parts]
+
+
+def _lower_by_taps(context: Context, node: Node, convolution: Convolution) -> None:
+    outputs, inputs, *window = convolution.weight.shape
+    places, columns = (node.shape[0], *node.shape[2:]), outputs // convolution.groups
+    axes = contraction_axes(convolution.groups, product(places), columns, product(window), inputs)
+    group, row, column, tap, depth = (axis.index for axis in axes)
+    (sample, *at), steps, channel = unflatten(row, places), unflatten(tap, window), group * columns + column
+    operands = choose_operands(context, node, inputs)
+    x = context.operand(convolution.x, operands.left, 1)
+    left = _padded(x, sample, group * inputs + depth, _source(convolution, at, steps))
+    if not isinstance(left, Load):  # every window lies in the padding
+        _lower_as_loop(context, node, convolution)
+        return
+    bias = convolution.bias and convolution.bias(channel)
+    contract(
+        context, node, axes, operands, left, convolution.weight(channel, depth, *steps), (sample, channel, *at), bias
+    )
+
+
+def _lower_by_patches(context: Context, node: Node, convolution: Convolution) -> None:
+    """Windows that tile the input are the rows of a plain product."""
+    outputs, *patch = convolution.weight.shape
+    places = (node.shape[0], *node.shape[2:])
+    axes = _, row, column, _, depth = contraction_axes(ONE, product(places), outputs, ONE, product(patch))
+    operands = choose_operands(context, node, depth.extent)
+    copied = axes_of((*places, *patch))
+    sample, *rest = (axis.index for axis in copied)
+    at, channel, steps = rest[: len(patch) - 1], rest[len(patch) - 1], rest[len(patch) :]
+    element = _padded(convolution.x, sample, channel, _source(convolution, at, steps))
+    place, part = unflatten(row, places), unflatten(depth, patch)
+    left = context.stage(Formula(copied, element), operands.left)(*place, *part)
+    position, bias = (place[0], column.index, *place[1:]), convolution.bias and convolution.bias(column)
+    contract(context, node, axes, operands, left, convolution.weight(column, *part), position, bias)
+
+
+def _lower_by_rows(context: Context, node: Node, convolution: Convolution) -> None:
+    """With few channels a tap is too short. In a padded copy, a whole row of the window is contiguous."""
+    outputs, inputs, *window = convolution.weight.shape
+    stride, width = convolution.stride, window[-1].bounds[1]
+    on_cpu = isinstance(context.options.target, CpuTarget)
+    # A GPU wants each window on a 16-byte boundary; 16-bit products take the depth in pairs.
+    boundary, pair = 1 if on_cpu else 8, 1 if context.storage[node.name] == "float32" else 2
+    fitting = (count for count in range(inputs.bounds[1], 2 * _FEW_CHANNELS) if not count * width % pair)
+    channels = next(count for count in fitting if not count * stride[-1] % boundary)
+    places = (node.shape[0], *node.shape[2:])
+    reach = [(count - 1) * step + size for count, step, size in zip(places[1:], stride, window, strict=True)]
+    reach[-1] = ceil_divide(reach[-1], boundary) * boundary
+
+    axes = contraction_axes(ONE, product(places), outputs, product(window[:-1]), width * channels)
+    _, row, column, tap, depth = (axis.index for axis in axes)
+    operands = choose_operands(context, node, axes[-1].extent)
+    copied = axes_of((places[0], *reach, channels))
+    source = [axis.index - padding for axis, padding in zip(copied[1:-1], convolution.padding, strict=True)]
+    staged = context.stage(Formula(copied, _padded(convolution.x, copied[0], copied[-1], source)), operands.left)
+
+    (sample, *at), steps = unflatten(row, places), (*unflatten(tap, window[:-1]), as_index(0))
+    corner = [position * step + moved for position, step, moved in zip(at, stride, steps, strict=True)]
+    (buffer,) = staged.buffers_read
+    left = load(buffer, operands.left, (sample, *corner, depth))  # the depth runs on into the next pixels
+    right = _padded(convolution.weight, column, depth % channels, (*steps[:-1], depth // channels))
+    bias = convolution.bias and convolution.bias(column)
+    contract(context, node, axes, operands, left, right, (sample, column, *at), bias)
+
+
+def _lower_as_loop(context: Context, node: Node, convolution: Convolution) -> None:
+    """Depthwise and other narrow convolutions run their vectors across the channels."""
+    outputs, inputs, *window = convolution.weight.shape
+    x, weight, bias, spatial = convolution.x, convolution.weight, convolution.bias, len(window)
+    if node.name not in context.constant:
+        x = context.operand(x, context.storage[node.name], 1)
+        weight = context.stage(weight, node.dtype, [*range(2, 2 + spatial), 1, 0])
+
+    def term(sample: Index, channel: Index, *rest: Index) -> Value:
+        at, steps, depth = rest[:spatial], rest[spatial:-1], rest[-1]
+        first = channel // (outputs // convolution.groups) * inputs
+        return _padded(x, sample, first + depth, _source(convolution, at, steps)) * weight(channel, depth, *steps)
+
+    summed(context, node, (*window, inputs), term, bias and (lambda *i: bias(i[1])), _channels_last(node))

@@ -1,0 +1,87 @@
+"""An entry point on its way to a program: buffers, and the loop nests that fill them, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from buildtool.compiler.ir.graph import Origin
+from buildtool.compiler.ir.index import ONE, Axis, Index, Shape, dense_strides, flatten, product
+from buildtool.compiler.ir.kernel import Body, Loop, Store
+from buildtool.compiler.ir.program import Buffer, Flag, Port
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, load
+
+_TYPICAL_SIZE = 61
+
+
+def typical(size: Index) -> int:
+    """A size to weigh choices by. It comes from the declared bounds alone, so the program depends on nothing else."""
+    return size.at({symbol.name: min(max(_TYPICAL_SIZE, symbol.low, 1), symbol.high) for symbol in size.symbols})
+
+
+def points(axes: Sequence[Axis]) -> int:
+    return typical(product(axis.extent for axis in axes))
+
+
+@dataclass(eq=False)
+class Nest:
+    """A kernel to be. Its loads and stores still have one index for each dimension."""
+
+    body: Body
+    origins: tuple[Origin, ...]
+
+
+@dataclass
+class Draft:
+    name: str
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+    nests: list[Nest] = field(default_factory=list)
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    flags: list[Flag] = field(default_factory=list)
+    # The buffers that one store fills, each element once. Only these can be fused away.
+    whole: set[str] = field(default_factory=set)
+
+    def allocate(
+        self, name: str, dtype: str, shape: Shape, order: Sequence[int] | None = None, role: str = "scratch"
+    ) -> Buffer:
+        buffer = self.buffers[name] = Buffer(name, role, dtype, shape, dense_strides(shape, order))
+        return buffer
+
+    def offset(self, access: Load | Store) -> Index:
+        return flatten(access.index, self.buffers[access.buffer].strides)
+
+    def fill(self, buffer: Buffer, formula: Formula, origin: Origin) -> Formula:
+        """Stores a formula in a buffer, and returns the formula that reads it back."""
+        store = Store(buffer.name, tuple(axis.index for axis in formula.axes), formula.value, TRUE, "set")
+        self.loop(formula.axes, store, origin)
+        if buffer.role == "scratch":
+            self.whole.add(buffer.name)
+        return contents(buffer)
+
+    def loop(self, axes: Sequence[Axis], store: Store, origin: Origin, collides: bool = False) -> None:
+        """Adds a nest whose loops follow the layout of what it stores."""
+        ordered = by_stride([axis for axis in axes if axis.extent is not ONE], self.offset(store))
+        self.nests.append(Nest(Loop(tuple(ordered), collides, (store,)), (origin,)))
+
+    def order_like_inputs(self, axes: Sequence[Axis], value: Value) -> list[int] | None:
+        """The layout for `value` that matches the largest thing it loads, so that channels-last stays so."""
+        varying = {axis for axis in axes if axis.extent is not ONE}
+        loads = [part for part in find(Load, value) if varying <= self.offset(part).free_axes]
+        if not loads:
+            return None
+        largest = max(loads, key=lambda part: typical(self.buffers[part.buffer].elements))
+        return [axes.index(axis) for axis in by_stride(axes, self.offset(largest))]
+
+
+def by_stride(axes: Sequence[Axis], offset: Index) -> list[Axis]:
+    """From the largest stride to the smallest. An axis without an even stride keeps its place."""
+    steps = {axis: abs(typical(step)) for axis in axes if (step := offset.stride(axis)) and not step.free_axes}
+    movable = iter(sorted((axis for axis in axes if steps.get(axis)), key=lambda axis: -steps[axis]))
+    return [next(movable) if steps.get(axis) else axis for axis in axes]
+
+
+def contents(buffer: Buffer) -> Formula:
+    axes = axes_of(buffer.shape)
+    return Formula(axes, load(buffer.name, buffer.dtype, axes))

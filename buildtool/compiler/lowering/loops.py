@@ -1,0 +1,60 @@
+"""Nodes that become plain loops."""
+
+from __future__ import annotations
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Check, Compute, Node, Origin, Softmax, Source, Update
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Indirect
+from buildtool.compiler.ir.kernel import Store
+from buildtool.compiler.ir.program import Flag
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import Formula, Value, apply, cast, const, reduce
+from buildtool.compiler.lowering.context import Context
+
+_ROLES = {"input": "input", "state": "state", "parameter": "raw", "constant": "raw"}
+
+
+def lower_source(context: Context, node: Node, source: Source) -> None:
+    context.draft.allocate(node.name, node.dtype, node.shape, role=_ROLES[source.role])
+
+
+def lower_compute(context: Context, node: Node, compute: Compute) -> None:
+    context.compute(node, compute.formula)
+
+
+def lower_update(context: Context, node: Node, update: Update) -> None:
+    draft, model = context.draft, update.base or update.writes[0]
+    buffer = context.allocate(node, draft.order_like_inputs(model.axes, model.value))
+    if update.base:
+        draft.fill(buffer, update.base, node.origin)
+        draft.whole.remove(node.name)
+    for write in update.writes:
+        store = Store(node.name, write.index, write.value, write.guard, write.combine)
+        draft.loop(
+            write.axes, store, node.origin, collides=write.combine != "set" or bool(find(Indirect, *write.index))
+        )
+
+
+def lower_check(context: Context, node: Node, check: Check) -> None:
+    origin, draft, inputs = node.origin, context.draft, sorted(context.inputs_behind[node.name])
+    named = f"input {', '.join(map(repr, inputs))}: " if inputs else ""
+    place = ", ".join(part for part in (origin.operator, origin.module, origin.source) if part)
+    draft.allocate(node.name, "int32", (ONE,), role="flag")
+    draft.flags.append(Flag(node.name, f"{named}{check.message} ({place})"))
+    store = Store(node.name, (ZERO,), const(1, "int32"), ~check.holds.value, "set")
+    draft.loop(check.holds.axes, store, Origin("check", origin.module, origin.source))
+
+
+def lower_softmax(context: Context, node: Node, softmax: Softmax) -> None:
+    x = softmax.x
+    *rows, column = x.axes
+    along = Axis("r", column.extent)
+
+    def statistic(op: str, element: Value) -> Value:
+        formula = Formula(tuple(rows), reduce(op, [along], element))
+        order = context.draft.order_like_inputs(rows, formula.value)
+        return context.stage(formula, dtypes.computed_as(node.dtype), order, node.origin)(*rows)
+
+    largest = statistic("max", x(*rows, along))
+    summed = statistic("add", apply("exp", x(*rows, along) - largest))
+    context.compute(node, Formula(x.axes, cast(apply("exp", x.value - largest) * (1 / summed), node.dtype)))

@@ -1,0 +1,91 @@
+"""Queries and edits that the passes share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from buildtool.compiler.ir.graph import Check, Function, Node, Source
+from buildtool.compiler.ir.term import T
+from buildtool.compiler.ir.value import Formula, inline
+
+
+def readers_of(function: Function) -> dict[str, list[Node | None]]:
+    """Who reads each node. None stands for a result of the function."""
+    readers: dict[str, list[Node | None]] = defaultdict(list)
+    for node in function.nodes:
+        for name in node.operation.buffers_read:
+            readers[name].append(node)
+    for result in function.outputs + function.mutations:
+        for name in result.formula.buffers_read:
+            readers[name].append(None)
+    return readers
+
+
+def constant_nodes(function: Function) -> set[str]:
+    """The nodes that depend on nothing but weights."""
+    constant: set[str] = set()
+    for node in function.nodes:
+        operation = node.operation
+        if isinstance(operation, Source):
+            if operation.role in ("parameter", "constant"):
+                constant.add(node.name)
+        elif operation.buffers_read <= constant and not operation.symbols and not isinstance(operation, Check):
+            constant.add(node.name)
+    return constant
+
+
+def edited(function: Function, nodes: Iterable[Node], views: Mapping[str, Formula] | None = None) -> Function:
+    """Adds `nodes`, in place of any of the same name, and reads each of `views` where its namesake was read."""
+    by_name = {node.name: node for node in (*function.nodes, *nodes)}
+    return _in_order(_changed(replace(function, nodes=tuple(by_name.values())), lambda term: inline(term, views or {})))
+
+
+def tidy(function: Function) -> Function:
+    """Computes equal nodes once, and drops those that nothing needs."""
+    first: dict[tuple[object, ...], Node] = {}
+    twins: dict[str, Formula] = {}
+    nodes = []
+    for node in function.nodes:
+        node = replace(node, operation=inline(node.operation, twins))
+        twin = first.setdefault((node.operation, node.dtype, node.shape), node)
+        if twin is node or isinstance(node.operation, Source):
+            nodes.append(node)
+        else:
+            twins[node.name] = twin.formula
+    return edited(replace(function, nodes=tuple(nodes)), (), twins)
+
+
+def _changed(function: Function, change: Callable[[T], T]) -> Function:
+    return replace(
+        function,
+        nodes=tuple(replace(node, operation=change(node.operation)) for node in function.nodes),  # type: ignore[arg-type]
+        outputs=tuple(replace(result, formula=change(result.formula)) for result in function.outputs),  # type: ignore[arg-type]
+        mutations=tuple(replace(result, formula=change(result.formula)) for result in function.mutations),  # type: ignore[arg-type]
+    )
+
+
+def _in_order(function: Function) -> Function:
+    """The needed nodes, each after those that it reads, and otherwise in the order they had."""
+    by_name = {node.name: node for node in function.nodes}
+    position = {name: number for number, name in enumerate(by_name)}
+    pending = [*function.inputs, *(node.name for node in function.nodes if isinstance(node.operation, Check))]
+    pending += [name for result in function.outputs + function.mutations for name in result.formula.buffers_read]
+    pending += [result.name for result in function.mutations]
+    needed: set[str] = set()
+    while pending:
+        if (name := pending.pop()) not in needed:
+            needed.add(name)
+            pending.extend(by_name[name].operation.buffers_read)
+    placed: dict[str, Node] = {}
+
+    def place(name: str) -> None:
+        if name not in placed:
+            for read in sorted(by_name[name].operation.buffers_read, key=position.__getitem__):
+                place(read)
+            placed[name] = by_name[name]
+
+    for name in sorted(needed, key=position.__getitem__):
+        place(name)
+    return replace(function, nodes=tuple(placed.values()))

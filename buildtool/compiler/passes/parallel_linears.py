@@ -1,0 +1,55 @@
+"""Merges linear layers that read the same input, such as attention's query, key and value, into one product."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from buildtool.compiler.ir.graph import Compute, Function, Linear, Node, Update, Write
+from buildtool.compiler.ir.index import ZERO, total
+from buildtool.compiler.ir.value import TRUE, Formula, axes_of, const, load
+from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of
+
+
+def merge_parallel_linears(function: Function) -> Function:
+    constant, readers = constant_nodes(function), readers_of(function)
+    families: dict[tuple[Formula, str], list[tuple[Node, Linear]]] = defaultdict(list)
+    for node in function.nodes:
+        if isinstance(linear := node.operation, Linear) and node.name not in constant:
+            parts = [part for part in (linear.weight, linear.bias) if part]
+            if all(part.buffers_read <= constant and not part.symbols for part in parts):
+                families[linear.x, node.dtype].append((node, linear))
+
+    def has_epilogue(node: Node) -> bool:
+        return all(reader is None or isinstance(reader.operation, Compute) for reader in readers[node.name])
+
+    added, views = [], {}
+    for family in families.values():
+        # A pair, such as a gate and what it gates, gains more from its epilogues than from sharing its input.
+        if len(family) < 2 or (len(family) == 2 and any(has_epilogue(node) for node, _ in family)):
+            continue
+        first, model = family[0]
+        weight = _stacked(first, "weights", [linear.weight for _, linear in family])
+        zeros = [Formula(axes_of(linear.weight.shape[:1]), const(0, model.x.value.dtype)) for _, linear in family]
+        bias = _stacked(first, "biases", [linear.bias or zero for (_, linear), zero in zip(family, zeros, strict=True)])
+        operation = Linear(model.x, weight.formula, bias.formula if any(linear.bias for _, linear in family) else None)
+        shape = (*first.shape[:-1], weight.shape[0])
+        merged = replace(first, name=f"{first.name} merged", shape=shape, operation=operation)
+        added += [weight, bias, merged]
+        start = ZERO
+        for node, _ in family:
+            axes = axes_of(node.shape)
+            views[node.name] = Formula(axes, load(merged.name, node.dtype, (*axes[:-1], start + axes[-1])))
+            start += node.shape[-1]
+    return edited(function, added, views) if added else function
+
+
+def _stacked(like: Node, what: str, pieces: Sequence[Formula]) -> Node:
+    writes = []
+    for number, piece in enumerate(pieces):
+        first, *others = (axis.index for axis in piece.axes)
+        start = total(earlier.shape[0] for earlier in pieces[:number])
+        writes.append(Write(piece.axes, (start + first, *others), piece.value, TRUE, "set"))
+    shape = (total(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
+    return replace(like, name=f"{like.name} {what}", shape=shape, operation=Update(None, tuple(writes)))

@@ -1,0 +1,90 @@
+"""Moves everything that depends only on weights into the `prepare` program, whose outputs are the archive."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from dataclasses import replace
+
+from buildtool.compiler.ir.graph import Origin
+from buildtool.compiler.ir.index import ONE
+from buildtool.compiler.ir.kernel import rename_buffers
+from buildtool.compiler.ir.program import Buffer, Port
+from buildtool.compiler.lowering.context import Context
+from buildtool.compiler.lowering.draft import Draft, Nest, contents
+
+
+class Preparation:
+    """Constants are named after their contents, so entry points that need the same one share it."""
+
+    def __init__(self) -> None:
+        self.draft = Draft("prepare")
+        self.stored: dict[str, Buffer] = {}
+        self._sources: dict[str, str] = {}  # the first raw weight behind each constant
+
+    def take_from(self, context: Context) -> None:
+        main = context.draft
+        writers: dict[str, list[Nest]] = defaultdict(list)
+        for nest in main.nests:
+            for name in nest.body.buffers_written & context.constant:
+                writers[name].append(nest)
+        main.nests = [nest for nest in main.nests if context.constant.isdisjoint(nest.body.buffers_written)]
+        used = frozenset().union(*(nest.body.buffers_read | nest.body.buffers_written for nest in main.nests))
+
+        moved: dict[str, str] = {}
+        stored: dict[str, str] = {}
+        for name, buffer in list(main.buffers.items()):
+            if buffer.role in ("raw", "state"):
+                moved[name] = self._raw(buffer)
+            elif name in context.constant:
+                moved[name] = self._computed(buffer, writers[name], moved, name in main.whole)
+            else:
+                continue
+            del main.buffers[name]
+            if name in used:
+                # Vectors such as biases are too small to be worth narrowing.
+                is_matrix = sum(extent is not ONE for extent in buffer.shape) > 1
+                dtype = context.storage.get(name, buffer.dtype) if is_matrix else buffer.dtype
+                kept = self._store(moved[name], dtype, "state" if buffer.role == "state" else "weight")
+                stored[name] = kept.name
+                main.buffers[kept.name] = kept
+        for nest in main.nests:
+            nest.body = rename_buffers(nest.body, stored)
+
+    def _raw(self, buffer: Buffer) -> str:
+        name = f"raw {buffer.name}"
+        if name not in self.draft.buffers:
+            self.draft.buffers[name] = replace(buffer, name=name, role="input")
+            self.draft.inputs.append(Port(buffer.name, name))
+            self._sources[name] = buffer.name
+        return name
+
+    def _computed(self, buffer: Buffer, writers: list[Nest], moved: dict[str, str], whole: bool) -> str:
+        nameless = [rename_buffers(nest.body, moved | {buffer.name: ""}) for nest in writers]
+        recipe = buffer.dtype, buffer.shape, buffer.strides, [body.digest for body in nameless]
+        source = min((self._sources[read] for body in nameless for read in body.buffers_read), default="constant")
+        name = f"{source}:{hashlib.blake2b(repr(recipe).encode(), digest_size=6).hexdigest()}"
+        if name not in self._sources:
+            self._sources[name] = source
+            self.draft.buffers[name] = replace(buffer, name=name)
+            self.draft.nests += [
+                Nest(rename_buffers(body, {"": name}), nest.origins)
+                for body, nest in zip(nameless, writers, strict=True)
+            ]
+            if whole:
+                self.draft.whole.add(name)
+        return name
+
+    def _store(self, constant: str, dtype: str, role: str) -> Buffer:
+        source = self.draft.buffers[constant]
+        name = constant.removeprefix("raw ")
+        if name in self.stored and self.stored[name].dtype != dtype:
+            name = f"{name}:{dtype}"
+        if name not in self.stored:
+            self.stored[name] = replace(source, name=name, role=role, dtype=dtype)
+            output = self.draft.buffers[f"output {name}"] = replace(
+                source, name=f"output {name}", role="output", dtype=dtype
+            )
+            self.draft.outputs.append(Port(name, output.name))
+            self.draft.fill(output, contents(source), Origin())
+        return self.stored[name]

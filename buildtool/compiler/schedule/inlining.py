@@ -1,0 +1,118 @@
+"""Computes a buffer's elements where they are read, when that is cheaper than storing them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from buildtool.compiler.ir.index import ONE, Axis, Indirect
+from buildtool.compiler.ir.kernel import Attention, Body, Loop, enclosing, row_depths
+from buildtool.compiler.ir.term import Term, find, walk
+from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Formula, Load, Reduce, inline
+from buildtool.compiler.lowering.draft import Draft, Nest, points, typical
+
+_LARGEST_BODY = 600  # terms
+_MOST_REPEATED_OPERATIONS = 8
+_ROW_PASSES = 3  # a norm reads its row for the mean, the variance and the result
+
+
+def inline_producers(draft: Draft, into_rows: bool = False) -> None:
+    """Works backwards, so that a producer is judged by the kernels that its readers have already become.
+
+    `into_rows` also accepts computing a cheap element once for each pass of a row kernel.
+    """
+    position = {nest: number for number, nest in enumerate(draft.nests)}
+    readers: dict[str, dict[Nest, None]] = defaultdict(dict)
+    overwritten: dict[str, list[int]] = defaultdict(list)
+    for nest in draft.nests:
+        for name in nest.body.buffers_read:
+            readers[name][nest] = None
+        for name in nest.body.buffers_written - draft.whole:
+            overwritten[name].append(position[nest])
+
+    for producer in reversed(draft.nests):
+        if (formula := _formula(draft, producer.body)) is None:
+            continue
+        name = producer.body.stores[0].buffer
+        consumers = list(readers[name])
+        last = max((position[consumer] for consumer in consumers), default=0)
+        if any(position[producer] < at <= last for read in formula.buffers_read for at in overwritten[read]):
+            continue
+        if (bodies := _inlined(draft, name, formula, consumers, into_rows)) is None:
+            continue
+        for consumer, body in zip(consumers, bodies, strict=True):
+            consumer.body = body
+            anchored = not isinstance(body, Loop)
+            origins = consumer.origins + producer.origins if anchored else producer.origins + consumer.origins
+            consumer.origins = tuple(dict.fromkeys(origins))
+        for read in formula.buffers_read:
+            del readers[read][producer]
+            readers[read].update({consumer: None for consumer in consumers if read in consumer.body.buffers_read})
+        del position[producer]
+    draft.nests = list(position)
+
+
+def _formula(draft: Draft, body: Body) -> Formula | None:
+    """The buffer that a nest fills, if it fills only one and plainly."""
+    if not isinstance(body, Loop) or len(body.stores) != 1 or body.stores[0].buffer not in draft.whole:
+        return None
+    store = body.stores[0]
+    shape = draft.buffers[store.buffer].shape
+    axes = [
+        Axis(f"unit{number}", ONE) if extent is ONE else index.atom
+        for number, (index, extent) in enumerate(zip(store.index, shape, strict=True))
+    ]
+    return Formula(tuple(axes), store.value) if all(isinstance(axis, Axis) for axis in axes) else None  # type: ignore[arg-type]
+
+
+def _inlined(draft: Draft, name: str, formula: Formula, consumers: list[Nest], into_rows: bool) -> list[Body] | None:
+    if any(name in operand.buffers_read for consumer in consumers for operand in consumer.body.operands):
+        return None
+    elements = max(points(formula.axes), 1)
+    reads = [read for consumer in consumers for read in _reads(consumer.body, name)]
+    loops = [around for _, around in reads]
+    repeats = sum(points(around) for around in loops) / elements
+    if find(Reduce, formula):
+        worthwhile = (
+            repeats <= 1 and len(loops) <= 1 and all(_takes_reduction(nest.body, loops[0]) for nest in consumers)
+        )
+    else:
+        operations = [part.op for part in find(Apply, formula)]
+        cheap = COSTLY.isdisjoint(operations) and len(operations) <= _MOST_REPEATED_OPERATIONS
+        spreads = all(2 * typical(draft.buffers[read].elements) <= elements for read in formula.buffers_read)
+        in_rows = into_rows and len(consumers) == 1 and repeats <= _ROW_PASSES and bool(find(Reduce, consumers[0].body))
+        selected = repeats <= 2 and all(load.guard is not TRUE for load, _ in reads)  # one side of a concatenation
+        looks_up_rows = not operations and all(
+            at.free_axes.isdisjoint(formula.axes[-1:]) for at in find(Indirect, formula)
+        )
+        again = in_rows or selected or (spreads and len(find(Load, formula)) <= 1)
+        worthwhile = repeats <= 1 or (cheap and again) or (looks_up_rows and bool(find(Indirect, formula)))
+    if not worthwhile:
+        return None
+    bodies = [inline(consumer.body, {name: formula}) for consumer in consumers]
+    # A GPU gives each row of a kernel to one block, so its reductions must agree on what a row is.
+    fit = all(sum(1 for _ in walk(body)) <= _LARGEST_BODY and len(row_depths(body)) <= 1 for body in bodies)
+    return bodies if fit else None
+
+
+def _reads(body: Body, name: str) -> Iterator[tuple[Load, tuple[Axis, ...]]]:
+    """Each distinct load of a buffer, with the loops that it stays inside once it is hoisted as far as it can be."""
+    seen: set[Term] = set()
+
+    def visit(term: Term, loops: tuple[Axis, ...]) -> Iterator[tuple[Load, tuple[Axis, ...]]]:
+        if name in term.buffers_read and term not in seen:
+            seen.add(term)
+            loops = enclosing(loops, term) if isinstance(body, Loop) else loops
+            if isinstance(term, Load) and term.buffer == name:
+                yield term, loops
+            for child in term.children:
+                yield from visit(child, loops + term.binds)
+
+    for store in body.stores:
+        yield from visit(store, body.axes)
+    if isinstance(body, Attention):
+        yield from visit(body.score, (body.batch, body.head, body.row, body.key_axis))
+
+
+def _takes_reduction(body: Body, loops: tuple[Axis, ...]) -> bool:
+    return isinstance(body, Loop) and not body.collides and set(loops) <= set(body.axes)

@@ -1,0 +1,34 @@
+"""Plans one arena. Buffers that are never alive together share a slot, which is as large as the largest of them."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping, Sequence
+
+from buildtool.compiler.ir.program import Buffer, Launch
+from buildtool.compiler.lowering.draft import typical
+
+
+def lifetimes(buffers: Mapping[str, Buffer], launches: Sequence[Launch]) -> dict[str, tuple[int, int]]:
+    """The first and the last launch that touches each scratch buffer."""
+    spans: dict[str, tuple[int, int]] = {}
+    for number, launch in enumerate(launches):
+        for name in launch.arguments:
+            if buffers[name].role == "scratch":
+                spans[name] = spans.get(name, (number, number))[0], number
+    return spans
+
+
+def plan_slots(buffers: Mapping[str, Buffer], launches: Sequence[Launch]) -> tuple[tuple[str, ...], ...]:
+    spans = lifetimes(buffers, launches)
+    slots: list[list[tuple[int, int, str]]] = []
+    for name in sorted(spans, key=lambda name: -typical(buffers[name].bytes)):
+        first, last = spans[name]
+        for slot in slots:
+            at = bisect.bisect(slot, (first,))
+            if (at == 0 or slot[at - 1][1] < first) and (at == len(slot) or last < slot[at][0]):
+                slot.insert(at, (first, last, name))
+                break
+        else:
+            slots.append([(first, last, name)])
+    return tuple(tuple(name for _, _, name in slot) for slot in slots)

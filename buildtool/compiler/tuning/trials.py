@@ -1,0 +1,90 @@
+"""Times candidates in a child process. One that crashes, hangs or is wrong is dropped, and the rest go on."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import select
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from buildtool.compiler.ir import serialise
+from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.program import Configuration
+from buildtool.errors import CompileError
+
+PATIENCE = 120.0  # seconds of silence after which a candidate is taken to hang
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Trial:
+    """One kernel at one set of sizes."""
+
+    kernel: Kernel
+    name: str
+    sizes: dict[str, int]
+    candidates: list[Configuration]
+    runnables: dict[int, Any] = field(default_factory=dict)  # by candidate
+    seconds: dict[int, float] = field(default_factory=dict)
+
+    def drop(self, number: int, reason: str) -> None:
+        self.runnables.pop(number, None)
+        _log.warning("%s: dropped the candidate %s because %s", self.name, dict(self.candidates[number]), reason)
+
+
+def run_trials(trials: Sequence[Trial], bench: str, threads: int, patience: float = PATIENCE) -> Iterator[Trial]:
+    """Yields each trial once its `seconds` are known."""
+    pending = list(trials)
+    while pending:
+        described = [
+            {"kernel": serialise.dumps(trial.kernel), "sizes": trial.sizes, "candidates": list(trial.runnables.items())}
+            for trial in pending
+        ]
+        suspect = None
+        for message in _messages({"bench": bench, "threads": threads, "trials": described}, patience):
+            if "trying" in message:
+                suspect = message["trying"]
+            elif "dropped" in message:
+                pending[0].drop(message["dropped"], message["reason"])
+                suspect = None
+            elif "seconds" in message:
+                pending[0].seconds, suspect = dict(message["seconds"]), None
+                yield pending.pop(0)
+            elif pending and suspect is None:
+                raise CompileError(f"tuning {pending[0].name} failed before any candidate ran: {message['ended']}")
+            elif pending:
+                pending[0].drop(suspect, message["ended"])  # type: ignore[arg-type]
+
+
+def _messages(job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
+    """What the child reports, and then how it ended."""
+    search_path = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
+    environment = os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
+    with tempfile.TemporaryFile("w+") as request, tempfile.TemporaryFile("w+", errors="replace") as complaints:
+        json.dump(job, request)
+        request.seek(0)
+        command = [sys.executable, "-P", "-m", f"{__package__}.child"]
+        with subprocess.Popen(
+            command, stdin=request, stdout=subprocess.PIPE, stderr=complaints, env=environment, bufsize=0
+        ) as child:
+            assert child.stdout
+            try:
+                while select.select([child.stdout], [], [], patience)[0]:
+                    if not (line := child.stdout.readline()):
+                        status = child.wait()
+                        complaints.seek(0)
+                        last = complaints.read().strip().rpartition("\n")[2]
+                        yield {"ended": f"it crashed with signal {-status}" if status < 0 else f"it failed: {last}"}
+                        return
+                    yield json.loads(line)
+                yield {"ended": f"it gave no answer in {patience:g} seconds"}
+            finally:
+                child.kill()

@@ -1,0 +1,136 @@
+"""Takes a module through the compiler's stages, without a recipe, and compares the real library with eager."""
+
+import contextlib
+import copy
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree
+
+from buildtool import archive, host
+from buildtool.compiler import driver
+from buildtool.compiler.frontend.translate import ExportedEntry, translate
+from buildtool.compiler.ir import serialise
+from buildtool.compiler.options import Dim, Extent, LowerOptions, TensorInput, TuneOptions, Workshop
+from buildtool.loader import open_model
+from buildtool.targets import GpuTarget
+
+
+def workshop():
+    cache = os.environ.get("BUILDTOOL_CACHE_DIR") or Path(tempfile.gettempdir(), "buildtool-test-cache")
+    return Workshop(Path(cache), jobs=os.cpu_count())
+
+
+class Flat(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        return tuple(leaf for leaf in _pytree.tree_leaves(self.model(*inputs)) if leaf is not None)
+
+
+def perturbed(module):
+    """Fresh modules have zero biases and unit scales, which would hide a lost one."""
+    generator = torch.Generator().manual_seed(1)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point() and tensor.dim() == 1:
+            noise = torch.rand(tensor.shape, generator=generator)
+            tensor += noise * 0.5 if name.endswith("running_var") else (noise - 0.5) * 0.4
+    return module.eval()
+
+
+def capture(model, examples, dynamic=None, dims=()):
+    """`dynamic` gives, for each input, a dim's name by dimension. `dims` gives each name its range."""
+    dynamic = dynamic or [{}] * len(examples)
+    dims = [Dim(name, *limits) for name, limits in dict(dims).items()]
+    traced = {dim.name: torch.export.Dim(dim.name, min=dim.min, max=dim.max) for dim in dims}
+    shapes = tuple({at: traced[name] for at, name in each.items()} for each in dynamic)
+    program = torch.export.export(
+        Flat(model), tuple(examples), dynamic_shapes=(shapes,), prefer_deferred_runtime_asserts_over_guards=True
+    )
+    inputs = tuple(
+        TensorInput(
+            f"x{number}",
+            str(example.dtype).removeprefix("torch."),
+            tuple(
+                Extent(each[at], 1, 0) if at in each else Extent(None, 1, size) for at, size in enumerate(example.shape)
+            ),
+        )
+        for number, (example, each) in enumerate(zip(examples, dynamic, strict=True))
+    )
+    outputs = tuple(f"y{number}" for number in range(len(program.graph_signature.user_outputs)))
+    graph, weights = translate([ExportedEntry("forward", program, inputs, outputs)], dims)
+    return serialise.loads(serialise.dumps(graph)), weights
+
+
+@dataclass
+class Compiled:
+    program: object
+    tuning: object
+    model: object
+
+    def __call__(self, *inputs):
+        return list(self.model(*inputs).values())
+
+    @property
+    def kinds(self):
+        return [type(launch.kernel.body).__name__ for launch in self.program.entries[0].launches]
+
+
+@contextlib.contextmanager
+def compiled(captured, target="cpu", precision="fp32", disabled=(), points=(), measure=False, threads=None):
+    graph, weights = captured
+    target, tools = host.resolve_target(target), workshop()
+    lowered = driver.lower(graph, LowerOptions(target, precision, frozenset(disabled)))
+    main = serialise.loads(serialise.dumps(lowered.main))
+    points = tuple(tuple(point.items()) for point in points)
+    tuning = driver.autotune(main, TuneOptions(points, measure), tools)
+    layout = driver.archive_layout(main, 16384)
+    raw = {
+        name: each.contiguous().reshape(-1).view(torch.uint8).numpy() for name, each in weights.items() if each.numel()
+    }
+    raw |= {name: torch.empty(0, dtype=torch.uint8).numpy() for name in weights.keys() - raw.keys()}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        library, packed = Path(folder, "libcase.so"), Path(folder, "case.safetensors")
+        with archive.create(packed, layout) as tensors:
+            driver.fold(lowered.prepare, raw, tensors, tools)
+        driver.link(
+            main, tuning, layout, name="case", version="1.0.0", threads=None, destination=library, workshop=tools
+        )
+        if isinstance(target, GpuTarget) and not torch.cuda.is_available():
+            from compiler.interpreter import interpreting
+
+            stack.enter_context(interpreting(main, tuning, tools))
+        yield Compiled(main, tuning, open_model(library, packed, "case", threads))
+
+
+def eager(model, *inputs):
+    with torch.no_grad():
+        return list(Flat(model)(*inputs))
+
+
+def error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm().clamp_min(1e-30))
+
+
+def assert_matches(found, expected, rtol=1e-4, atol=1e-5):
+    assert len(found) == len(expected)
+    for number, (mine, theirs) in enumerate(zip(found, expected, strict=True)):
+        limits = {"rtol": rtol, "atol": atol} if theirs.dtype in (torch.float32, torch.float64) else {}
+        torch.testing.assert_close(
+            mine, theirs, equal_nan=True, **limits, msg=lambda text, n=number: f"output {n}: {text}"
+        )
+
+
+def assert_as_good_as_eager(found, model, inputs, precision):
+    """The contract's gate: no worse than 1e-4, or than three times eager's own error at that precision."""
+    exact = eager(model, *inputs)
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    rough = eager(copy.deepcopy(model).to(dtype), *(x.to(dtype) if x.is_floating_point() else x for x in inputs))
+    for mine, truth, theirs in zip(found, exact, rough, strict=True):
+        assert (mine.shape, mine.dtype) == (truth.shape, truth.dtype)
+        assert error(mine, truth) <= max(1e-4, 3 * error(theirs, truth))
