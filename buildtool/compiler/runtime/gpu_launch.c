@@ -88,10 +88,13 @@ int bt_gpu_tensor_map(bt_frame *frame, bt_tensor_map *map, const void *base, int
     const uint64_t extents[] = {(uint64_t)columns, (uint64_t)rows};
     const uint64_t strides[] = {(uint64_t)(row_stride * element_bytes)};
     const uint32_t box[] = {(uint32_t)(strip / element_bytes), (uint32_t)box_rows}, steps[] = {1, 1};
-    bt_cu_result result = gpu->cu.encode_tensor_map(
-        (bt_cu_tensor_map *)map, dtype, 2, (void *)base, extents, strides, box, steps, BT_CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle, BT_CU_TENSOR_MAP_L2_PROMOTION_L2_128B, BT_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    _Alignas(128) bt_tensor_map encoded; /* CUDA 13's header aligns the type so, though its manual asks for 64 */
+    bt_cu_result result = gpu->cu.encode_tensor_map((bt_cu_tensor_map *)&encoded, dtype, 2, (void *)base, extents,
+                                                    strides, box, steps, BT_CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                                    BT_CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                                    BT_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result) return -bt_cu_failure(gpu, result, "make a tensor map", queue->error);
+    *map = encoded;
 
     /* These drivers set a bit that is wrong for a matrix under 128 KiB. Triton's own launcher clears it too. */
     int64_t span = ((rows - 1) * row_stride + columns - 1) * element_bytes + 1;
