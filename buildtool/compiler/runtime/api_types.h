@@ -58,7 +58,8 @@ typedef struct buildtool_context buildtool_context;
 typedef struct buildtool_package_info {
     uint32_t size;
     uint32_t abi_version;
-    const char *name, *version, *target, *precision;
+    const char *name; /* as the symbols spell it, with _ for - */
+    const char *version, *target, *precision;
     int32_t device_type; /* BUILDTOOL_CPU or BUILDTOOL_CUDA */
     int32_t dim_count, entry_count;
     int32_t has_state; /* a context remembers something from one run to the next */
