@@ -14,11 +14,15 @@ __attribute__((visibility("default"))) int read_archive(const char *path, const 
     int32_t count = (int32_t)table[2];
     bt_weight weights[count + 1];
     for (int32_t i = 0; i < count; i++) weights[i] = (bt_weight){"a tensor", table[3 + 2 * i], table[4 + 2 * i]};
-    bt_the_program = (bt_program){.archive_fingerprint = fingerprint, .archive_bytes = table[0],
-                                  .archive_data_offset = table[1], .weight_count = count, .weights = weights};
+    bt_the_program = (bt_program){.archive_fingerprint = fingerprint,
+                                  .archive_bytes = table[0],
+                                  .archive_data_offset = table[1],
+                                  .weight_count = count,
+                                  .weights = weights};
     const char *mapping;
     BT_TRY(bt_map_archive(path, 1, &mapping, error));
-    for (int32_t i = 0; i < count; copy += weights[i++].bytes) memcpy(copy, mapping + weights[i].offset, weights[i].bytes);
+    for (int32_t i = 0; i < count; copy += weights[i++].bytes)
+        memcpy(copy, mapping + weights[i].offset, weights[i].bytes);
     bt_unmap_archive(mapping);
     return 0;
 }

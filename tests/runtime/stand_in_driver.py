@@ -26,7 +26,6 @@ machine with a real driver the test is skipped, since a process can have only on
 import contextlib
 import ctypes
 import functools
-import gc
 import importlib.util
 import subprocess
 import tempfile
@@ -40,6 +39,7 @@ from buildtool.loader import abi, dlpack
 
 HERE = Path(__file__).parent
 SONAME = "libcuda.so.1"
+SOURCES = (HERE / "stand_in_driver.c", HERE / "stand_in_work.c")
 
 _OnLaunch = CFUNCTYPE(c_int, c_char_p, c_int64, POINTER(c_void_p))
 _ArgumentBytes = CFUNCTYPE(c_int, c_char_p, POINTER(c_int))
@@ -93,7 +93,7 @@ class Driver:
 
 @functools.cache
 def _function_names():
-    lines = (HERE / "stand_in_driver.c").read_text().splitlines()
+    lines = [line for source in SOURCES for line in source.read_text().splitlines()]
     return {line.split()[1].split("(")[0].removesuffix("_v2") for line in lines if line.startswith("CUresult cu")}
 
 
@@ -105,7 +105,7 @@ def cuda_include():
 def build(folder, *flags, cc="cc"):
     path = Path(folder) / SONAME
     command = [cc, "-std=gnu11", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{SONAME},-Bsymbolic"]
-    subprocess.run([*command, *flags, "-isystem", cuda_include(), HERE / "stand_in_driver.c", "-o", path], check=True)
+    subprocess.run([*command, *flags, "-isystem", cuda_include(), *SOURCES, "-o", path], check=True)
     return path
 
 
@@ -155,7 +155,6 @@ def plugged_in(on_launch, argument_bytes, capability=90):
     try:
         yield driver
     finally:
-        gc.collect(0)
         state.devices = 0
         state.on_launch, state.argument_bytes = _NO_LAUNCH, _NO_KERNEL
         if raised:

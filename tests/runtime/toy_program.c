@@ -13,7 +13,9 @@
 #endif
 
 enum { BATCH, SEQ, WIDTH, KEPT, SIZE_COUNT };
+
 enum { BAD_INDEX, SEVEN_KEPT };
+
 enum { LOOK_UP, SCALE, ADD, ACCUMULATE, DOUBLE, KEEP, NEGATE, GATHER, KERNEL_COUNT };
 
 typedef union {
@@ -28,7 +30,8 @@ typedef union {
 static void gather(const word *a, int64_t block) {
     const word *extents = a + 4, *strides = extents + BT_GATHER_RANK;
     int64_t element = a[3].number;
-    for (int64_t byte = block * BT_GATHER_BLOCK; byte < (block + 1) * BT_GATHER_BLOCK && byte < a[2].number * element; byte++) {
+    for (int64_t byte = block * BT_GATHER_BLOCK; byte < (block + 1) * BT_GATHER_BLOCK && byte < a[2].number * element;
+         byte++) {
         int64_t rest = byte / element, offset = byte % element;
         for (int axis = BT_GATHER_RANK - 1; axis >= 0; rest /= extents[axis--].number)
             offset += rest % extents[axis].number * strides[axis].number;
@@ -48,7 +51,8 @@ static void compute(int kernel, const word *a, int64_t block) {
         for (int i = 0; i < 4; i++) a[0].floats[4 * block + i] *= a[1].floats[i];
         break;
     case ADD: /* backwards, so that an output on top of a shifted input would go wrong */
-        for (int64_t i = 4 * block + 3; i >= 4 * block; i--) a[0].floats[i] = a[1].floats[i] + a[2].floats[i] + TOY_BIAS;
+        for (int64_t i = 4 * block + 3; i >= 4 * block; i--)
+            a[0].floats[i] = a[1].floats[i] + a[2].floats[i] + TOY_BIAS;
         break;
     case ACCUMULATE: a[0].floats[block] = a[1].floats[block] += a[2].floats[block]; break;
     case DOUBLE:
@@ -71,10 +75,10 @@ static const uint8_t eights[GATHER_ARGUMENTS] = {8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8
 static const uint8_t with_map[] = {8, 8, 8, 8, 128};
 static const unsigned char image[] = "no code";
 static const bt_gpu_kernel kernels[] = {
-    {"look_up", image, 128, 0, 4, eights, 1},    {"scale", image, 128, 100 * 1024, 5, with_map, 1},
-    {"add", image, 128, 0, 4, eights, 1},        {"accumulate", image, 32, 0, 4, eights, 0},
-    {"double", image, 32, 0, 4, eights, 0},      {"keep", image, 32, 0, 4, eights, 0},
-    {"negate", image, 32, 0, 4, eights, 0},      {"gather", image, 128, 0, GATHER_ARGUMENTS, eights, 0},
+    {"look_up", image, 128, 0, 4, eights, 1}, {"scale", image, 128, 100 * 1024, 5, with_map, 1},
+    {"add", image, 128, 0, 4, eights, 1},     {"accumulate", image, 32, 0, 4, eights, 0},
+    {"double", image, 32, 0, 4, eights, 0},   {"keep", image, 32, 0, 4, eights, 0},
+    {"negate", image, 32, 0, 4, eights, 0},   {"gather", image, 128, 0, GATHER_ARGUMENTS, eights, 0},
 };
 
 static int kernel_named(const char *name) {
@@ -124,8 +128,13 @@ static int launch(bt_frame *frame, int32_t number, int kernel, int64_t blocks, w
 }
 #endif
 
-#define AT(pointer) {.any = pointer}
-#define TRY(call) do { int result = (call); if (result) return result; } while (0)
+#define AT(pointer) \
+    { .any = pointer }
+#define TRY(call)                  \
+    do {                           \
+        int result = (call);       \
+        if (result) return result; \
+    } while (0)
 #define LAUNCH(number, kernel, blocks, ...) TRY(launch(f, number, kernel, blocks, (word[4]){__VA_ARGS__}))
 
 /* y = table[ids] * scale + x */
@@ -159,40 +168,47 @@ static int negate(bt_frame *f) {
 }
 
 static void bound(int64_t *sizes) { sizes[KEPT] = sizes[SEQ]; }
+
 static int64_t arena_bytes(const int64_t *sizes) { return 16 * sizes[BATCH]; }
+
 static void forward_extents(const int64_t *sizes, int64_t *e) { e[0] = sizes[BATCH], e[1] = 4; }
+
 static void four(const int64_t *sizes, int64_t *e) { (void)sizes, e[0] = 4; }
+
 static void scalar(const int64_t *sizes, int64_t *e) { (void)sizes, (void)e; }
+
 static void kept(const int64_t *sizes, int64_t *e) { e[0] = sizes[KEPT]; }
+
 static void negate_extents(const int64_t *sizes, int64_t *e) { e[0] = sizes[BATCH], e[1] = 3, e[2] = sizes[WIDTH]; }
 
-#define TEXT(...) (const char *const[]){__VA_ARGS__}
-#define MAX(...) (const int64_t[]){__VA_ARGS__}
-#define RULES(...) (const bt_extent[]){__VA_ARGS__}
-#define SPECS(...) (const bt_tensor_spec[]){__VA_ARGS__}
+#define TEXT(...) \
+    (const char *const[]) { __VA_ARGS__ }
+#define MAX(...) \
+    (const int64_t[]) { __VA_ARGS__ }
+#define RULES(...) \
+    (const bt_extent[]) { __VA_ARGS__ }
+#define SPECS(...) \
+    (const bt_tensor_spec[]) { __VA_ARGS__ }
 
 static const bt_entry entries[] = {
     {"forward", 2, 1,
      SPECS({"x", 2, 32, 0, 2, TEXT("batch", "4"), MAX(256, 4), RULES({BATCH, 1, 0}, {-1, 1, 4})},
            {"ids", 0, 64, 0, 1, TEXT("batch"), MAX(256), RULES({BATCH, 1, 0})}),
-     SPECS({"y", 2, 32, 0, 2, TEXT("batch", "4"), MAX(256, 4), NULL}),
-     3, TEXT("look_up", "scale", "add"), 0, bound, forward_extents, arena_bytes, forward},
-    {"accumulate", 1, 1,
-     SPECS({"x", 2, 32, 0, 1, TEXT("4"), MAX(4), RULES({-1, 1, 4})}),
-     SPECS({"total", 2, 32, 0, 1, TEXT("4"), MAX(4), NULL}),
-     1, TEXT("accumulate"), 0, bound, four, arena_bytes, accumulate},
+     SPECS({"y", 2, 32, 0, 2, TEXT("batch", "4"), MAX(256, 4), NULL}), 3, TEXT("look_up", "scale", "add"), 0, bound,
+     forward_extents, arena_bytes, forward},
+    {"accumulate", 1, 1, SPECS({"x", 2, 32, 0, 1, TEXT("4"), MAX(4), RULES({-1, 1, 4})}),
+     SPECS({"total", 2, 32, 0, 1, TEXT("4"), MAX(4), NULL}), 1, TEXT("accumulate"), 0, bound, four, arena_bytes,
+     accumulate},
     {"double_in_place", 1, 1,
      SPECS({"x", 2, 32, 1, 2, TEXT("batch", "2*seq+1"), MAX(256, 201), RULES({BATCH, 1, 0}, {SEQ, 2, 1})}),
-     SPECS({"sum", 2, 32, 0, 0, NULL, NULL, NULL}),
-     1, TEXT("double"), 0, bound, scalar, arena_bytes, double_in_place},
-    {"positives", 1, 1,
-     SPECS({"x", 2, 32, 0, 1, TEXT("seq"), MAX(100), RULES({SEQ, 1, 0})}),
-     SPECS({"kept", 2, 32, 0, 1, TEXT("u0"), MAX(100), NULL}),
-     1, TEXT("keep"), 1, bound, kept, arena_bytes, positives},
+     SPECS({"sum", 2, 32, 0, 0, NULL, NULL, NULL}), 1, TEXT("double"), 0, bound, scalar, arena_bytes, double_in_place},
+    {"positives", 1, 1, SPECS({"x", 2, 32, 0, 1, TEXT("seq"), MAX(100), RULES({SEQ, 1, 0})}),
+     SPECS({"kept", 2, 32, 0, 1, TEXT("u0"), MAX(100), NULL}), 1, TEXT("keep"), 1, bound, kept, arena_bytes, positives},
     {"negate", 1, 1,
-     SPECS({"x", 4, 16, 0, 3, TEXT("batch", "3", "width"), MAX(256, 3, 64), RULES({BATCH, 1, 0}, {-1, 1, 3}, {WIDTH, 1, 0})}),
-     SPECS({"negated", 4, 16, 0, 3, TEXT("batch", "3", "width"), MAX(256, 3, 64), NULL}),
-     1, TEXT("negate"), 0, bound, negate_extents, arena_bytes, negate},
+     SPECS({"x", 4, 16, 0, 3, TEXT("batch", "3", "width"), MAX(256, 3, 64),
+            RULES({BATCH, 1, 0}, {-1, 1, 3}, {WIDTH, 1, 0})}),
+     SPECS({"negated", 4, 16, 0, 3, TEXT("batch", "3", "width"), MAX(256, 3, 64), NULL}), 1, TEXT("negate"), 0, bound,
+     negate_extents, arena_bytes, negate},
 };
 
 const bt_program bt_the_program = {

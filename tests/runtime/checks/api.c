@@ -11,6 +11,7 @@ static void check_descriptions(void) {
         buildtool_package_info known;
         int64_t added_later;
     } newer = {{.size = sizeof newer}, -1};
+
     EXPECT(!toy_describe_package(&newer.known, &error) && newer.added_later == 0 && newer.known.size == sizeof newer);
     EXPECT(newer.known.abi_version == BUILDTOOL_ABI_VERSION && newer.known.device_type == DEVICE);
     EXPECT(!strcmp(newer.known.name, "toy") && !strcmp(newer.known.version, "1.2.0"));
@@ -31,6 +32,7 @@ static void check_options(void) {
         buildtool_model_options known;
         int64_t added_later;
     } newer = {{.size = sizeof newer}, 1};
+
     buildtool_model *model;
     REFUSED(toy_model_open(weights, &newer.known, &model, &error), BUILDTOOL_UNSUPPORTED, "newer than this package");
     EXPECT(model == NULL);
@@ -80,7 +82,8 @@ static void check_queued_runs(buildtool_model *model, buildtool_context *context
     EXPECT(!toy_model_update_weights(model, other_weights, &error));
     EXPECT(!toy_run(context, &second.call, &error));
     buildtool_status waited = toy_wait(context, &error);
-    EXPECT((DEVICE == BUILDTOOL_CUDA ? !ran && waited == BUILDTOOL_CHECK_FAILED : ran == BUILDTOOL_CHECK_FAILED && !waited));
+    EXPECT((DEVICE == BUILDTOOL_CUDA ? !ran && waited == BUILDTOOL_CHECK_FAILED
+                                     : ran == BUILDTOOL_CHECK_FAILED && !waited));
     EXPECT(strstr(error.message, "input 'ids'") && !toy_wait(context, &error));
     EXPECT(scale_seen(&first) == 2 && scale_seen(&second) == 5);
 }

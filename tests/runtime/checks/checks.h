@@ -24,6 +24,7 @@ extern stand_in_state *driver;
 #endif
 
 #define MAX_BATCH 256
+
 enum { FORWARD, ACCUMULATE, DOUBLE_IN_PLACE, POSITIVES, NEGATE, ENTRY_COUNT };
 
 /* Two archives, whose `scale` is 2 and 5. */

@@ -4,14 +4,14 @@
 static int failures;
 
 /* A step that fails must say why, and work when it is tried again. */
-#define STEP(call)                                                                     \
-    do {                                                                               \
-        buildtool_error error = {""};                                                  \
-        buildtool_status status = (call);                                              \
-        if (!status) break;                                                            \
-        failures++;                                                                    \
-        EXPECT(status == BUILDTOOL_OUT_OF_MEMORY && strstr(error.message, "memory"));  \
-        EXPECT(!(call));                                                               \
+#define STEP(call)                                                                    \
+    do {                                                                              \
+        buildtool_error error = {""};                                                 \
+        buildtool_status status = (call);                                             \
+        if (!status) break;                                                           \
+        failures++;                                                                   \
+        EXPECT(status == BUILDTOOL_OUT_OF_MEMORY && strstr(error.message, "memory")); \
+        EXPECT(!(call));                                                              \
     } while (0)
 
 static void live_a_life(void) {
@@ -20,7 +20,8 @@ static void live_a_life(void) {
     buildtool_context *context;
     double seconds[3];
     void *buffer;
-    STEP(toy_model_open(weights, &(buildtool_model_options){.size = sizeof(buildtool_model_options), .threads = 3}, &model, &error));
+    STEP(toy_model_open(weights, &(buildtool_model_options){.size = sizeof(buildtool_model_options), .threads = 3},
+                        &model, &error));
     STEP(toy_context_create(model, NULL, &context, &error));
     prepare_forward(&small, 2), prepare_forward(&large, 100);
     STEP(toy_run(context, &small.call, &error));
@@ -32,14 +33,16 @@ static void live_a_life(void) {
     STEP(toy_model_update_weights(model, other_weights, &error));
     static int64_t spaced[200];
     for (int i = 0; i < 100; i++) spaced[2 * i] = large.ids[i];
-    large.inputs[1] = (buildtool_tensor){spaced, {BUILDTOOL_CPU, 0}, 1, {BUILDTOOL_INT, 64, 1}, large.shape, (int64_t[]){2}, 0};
+    large.inputs[1] =
+        (buildtool_tensor){spaced, {BUILDTOOL_CPU, 0}, 1, {BUILDTOOL_INT, 64, 1}, large.shape, (int64_t[]){2}, 0};
     STEP(toy_run(context, &large.call, &error));
     EXPECT(scale_seen(&large) == 5);
     large.call.launch_seconds = seconds;
     STEP(toy_run(context, &large.call, &error));
     STEP(toy_context_reset(context, &error));
     STEP(toy_buffer_allocate(model, 64, &buffer, &error));
-    EXPECT(!toy_buffer_free(model, buffer, NULL) && !toy_context_destroy(context, NULL) && !toy_model_close(model, NULL));
+    EXPECT(!toy_buffer_free(model, buffer, NULL) && !toy_context_destroy(context, NULL) &&
+           !toy_model_close(model, NULL));
     EXPECT(live_allocations == 0);
 }
 

@@ -28,7 +28,8 @@ static char *archive, *pool;
 static long accepted;
 
 static void fuzz_archive(source *from) {
-    size_t whole = bt_the_program.archive_bytes, bytes = take(from, 1) < 200 ? whole : (size_t)take(from, 3) % (whole + 9);
+    size_t whole = bt_the_program.archive_bytes,
+           bytes = take(from, 1) < 200 ? whole : (size_t)take(from, 3) % (whole + 9);
     char *copy = calloc(bytes + !bytes, 1);
     memcpy(copy, archive, bytes < whole ? bytes : whole);
     for (int64_t edits = take(from, 1) % 4; edits-- && bytes;) {

@@ -13,8 +13,12 @@ void prepare_forward(forward_call *f, int64_t batch) {
     f->inputs[0] = (buildtool_tensor){f->x, {DEVICE, 0}, 2, {BUILDTOOL_FLOAT, 32, 1}, f->shape, NULL, 0};
     f->inputs[1] = (buildtool_tensor){f->ids, {DEVICE, 0}, 1, {BUILDTOOL_INT, 64, 1}, f->shape, NULL, 0};
     f->output = (buildtool_tensor){f->y, {DEVICE, 0}, 2, {BUILDTOOL_FLOAT, 32, 1}, f->output_shape, NULL, 0};
-    f->call = (buildtool_call){.size = sizeof f->call, .inputs = f->inputs, .outputs = &f->output,
-                               .input_count = 2, .output_count = 1, .flags = BUILDTOOL_WAIT};
+    f->call = (buildtool_call){.size = sizeof f->call,
+                               .inputs = f->inputs,
+                               .outputs = &f->output,
+                               .input_count = 2,
+                               .output_count = 1,
+                               .flags = BUILDTOOL_WAIT};
 }
 
 int scale_seen(const forward_call *f) {

@@ -54,7 +54,8 @@ void check_cycles(long cycles) {
         EXPECT(!toy_model_open(weights, NULL, &model, NULL) && !toy_context_create(model, NULL, &context, NULL));
         prepare_forward(&f, 1 + i % MAX_BATCH);
         f.call.flags = 0;
-        EXPECT(!toy_run(context, &f.call, NULL) && !toy_model_close(model, NULL) && !toy_context_destroy(context, NULL));
+        EXPECT(!toy_run(context, &f.call, NULL) && !toy_model_close(model, NULL) &&
+               !toy_context_destroy(context, NULL));
         EXPECT(scale_seen(&f) == 2 && live_allocations == 0);
     }
     printf("%ld cycles\n", cycles);

@@ -13,7 +13,8 @@ _Atomic long allocations, live_allocations, allocations_until_failure;
 
 static int refused(void) {
     ADD(allocations, 1);
-    return atomic_load_explicit(&allocations_until_failure, memory_order_relaxed) && ADD(allocations_until_failure, -1) == 1;
+    return atomic_load_explicit(&allocations_until_failure, memory_order_relaxed) &&
+           ADD(allocations_until_failure, -1) == 1;
 }
 
 static void *counted(void *memory) {
@@ -21,9 +22,12 @@ static void *counted(void *memory) {
     return memory;
 }
 
-#define WRAP(result, name, ...) result __real_##name(__VA_ARGS__); result __wrap_##name(__VA_ARGS__)
+#define WRAP(result, name, ...)        \
+    result __real_##name(__VA_ARGS__); \
+    result __wrap_##name(__VA_ARGS__)
 
 WRAP(void *, malloc, size_t bytes) { return refused() ? NULL : counted(__real_malloc(bytes)); }
+
 WRAP(void *, calloc, size_t count, size_t bytes) { return refused() ? NULL : counted(__real_calloc(count, bytes)); }
 
 WRAP(void *, realloc, void *old, size_t bytes) {
