@@ -23,7 +23,8 @@
 #define SLEEP_AFTER_NS 1000000
 #define SPINS_PER_CLOCK_READ 64
 
-enum { AWAKE, SOME_ASLEEP, STOPPING };
+/* Two flags, and above them a count of wake-ups, so that a worker on its way to sleep cannot miss one. */
+enum { SOME_ASLEEP = 1, STOPPING = 2, ONE_WAKE_UP = 4 };
 
 typedef struct {
     _Alignas(LINE) _Atomic uint64_t range; /* the next task in the low half, and the end in the high half */
@@ -47,7 +48,7 @@ struct bt_pool {
         uint64_t float_mode;
     } job;
     _Alignas(LINE) _Atomic int64_t unfinished;
-    _Alignas(LINE) _Atomic int mood; /* also the futex that workers sleep on */
+    _Alignas(LINE) _Atomic unsigned mood; /* also the futex that workers sleep on */
 };
 
 #if defined(__x86_64__)
@@ -133,14 +134,13 @@ static void run_tasks(bt_pool *pool, worker *self) {
 }
 
 static void sleep_until_needed(bt_pool *pool, worker *self) {
-    int mood = AWAKE;
-    atomic_compare_exchange_strong(&pool->mood, &mood, SOME_ASLEEP);
-    if (!has_tasks(atomic_load(&self->range)))
-        syscall(SYS_futex, &pool->mood, FUTEX_WAIT_PRIVATE, SOME_ASLEEP, NULL, NULL, 0);
+    unsigned mood = atomic_fetch_or(&pool->mood, SOME_ASLEEP) | SOME_ASLEEP;
+    if (!(mood & STOPPING) && !has_tasks(atomic_load(&self->range)))
+        syscall(SYS_futex, &pool->mood, FUTEX_WAIT_PRIVATE, mood, NULL, NULL, 0);
 }
 
-static void wake_workers(bt_pool *pool, int mood) {
-    atomic_store(&pool->mood, mood);
+static void wake_workers(bt_pool *pool, unsigned change) {
+    atomic_fetch_add(&pool->mood, change);
     syscall(SYS_futex, &pool->mood, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
@@ -148,7 +148,7 @@ static void *work(void *argument) {
     worker *self = argument;
     bt_pool *pool = self->pool;
     patience waiting = {0, 0};
-    while (atomic_load_explicit(&pool->mood, memory_order_relaxed) != STOPPING) {
+    while (!(atomic_load_explicit(&pool->mood, memory_order_relaxed) & STOPPING)) {
         if (has_tasks(atomic_load_explicit(&self->range, memory_order_relaxed)))
             run_tasks(pool, self);
         else if (keep_spinning(&waiting))
@@ -227,9 +227,9 @@ static void run_job(bt_pool *pool, uint32_t count) {
         atomic_store_explicit(&pool->workers[i].range, end << 32 | begin, memory_order_release);
         begin = end;
     }
-    /* A worker that dozes off at this very moment may miss the job, which the others then finish. */
+    /* Sequentially consistent, so that either a worker sees its range or the caller sees that it is asleep. */
     atomic_store(&pool->workers[0].range, own_end << 32);
-    if (atomic_load(&pool->mood) == SOME_ASLEEP) wake_workers(pool, AWAKE);
+    if (atomic_load(&pool->mood) & SOME_ASLEEP) wake_workers(pool, ONE_WAKE_UP - SOME_ASLEEP);
 
     run_tasks(pool, &pool->workers[0]);
     patience waiting = {0, 0};
