@@ -39,9 +39,8 @@ def importers_of(module):
     ],
 )
 def test_who_imports(module, allowed):
-    importers = importers_of(module)
-    assert importers
-    assert [file for file in importers if not file.startswith(allowed)] == []
+    assert "compiler/frontend/export.py" in importers_of("torch"), "the scan finds imports"
+    assert [file for file in importers_of(module) if not file.startswith(allowed)] == []
 
 
 @pytest.mark.parametrize(

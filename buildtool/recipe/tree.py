@@ -118,6 +118,8 @@ def parse_tree(data: bytes | str, origin: Location, mistakes: list[Mistake]) -> 
         problem = error.problem or "this is not YAML"
         if "'\\t'" in problem:
             problem = "YAML does not allow tabs here; indent with spaces"
+        elif error.problem_mark and _has_no_break_space(data, error.problem_mark.line):
+            problem += "; there is a no-break space on this line or the one above, so type it again as a plain one"
         elif error.context and error.context_mark:
             problem += f" ({error.context}, from line {error.context_mark.line + 1})"
         raise refuse(reader.locate(error.problem_mark), problem) from None
@@ -125,6 +127,11 @@ def parse_tree(data: bytes | str, origin: Location, mistakes: list[Mistake]) -> 
         raise refuse(origin, f"this is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
     except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as "\U7fffffff"
         raise refuse(origin, f"this is not valid YAML: {error}") from None
+
+
+def _has_no_break_space(data: bytes | str, line: int) -> bool:
+    text = data.decode(errors="replace") if isinstance(data, bytes) else data
+    return "\xa0" in "".join(text.splitlines()[max(0, line - 1) : line + 1])
 
 
 class _TreeReader:

@@ -1,5 +1,6 @@
 """A build runs exactly the tasks that a change affects, and gives what a clean build would."""
 
+import json
 import os
 import random
 import shutil
@@ -11,8 +12,10 @@ from support import Project, statuses, tasks_that_ran, tree
 
 import buildtool
 from buildtool.compiler import toolchain
+from buildtool.package import manifest
 from buildtool.tasks import tools
 from buildtool.tasks.digests import Digests
+from buildtool.tasks.folders import cache_folder
 
 PACKAGE = {"link", "publish"}
 AFTER_EXPORT = {"lower", "autotune", "constant-fold", *PACKAGE}
@@ -87,6 +90,28 @@ def test_an_imported_file_counts_even_with_its_size_and_mtime_unchanged(project)
     assert reasons(result)["export"] == "parts/scale.py changed"
     assert buildtool.load(result.packages[0].path)(x)["y"].tolist() == [[3.0] * 4]
     assert old(x)["y"].tolist() == [[2.0] * 4], "a model that is loaded goes on working"
+
+
+def test_a_changed_layer_is_the_only_one_tuned_and_compiled_again(project):
+    def newly_cached():
+        cached = [*cache_folder().glob("tuning/*.json"), *cache_folder().glob("objects/*.o")]
+        before = {file: file.stat().st_ino for file in cached}
+        kernels = {kernel["name"] for kernel in manifest.read(project.package())["kernels"]}
+        tuned, objects = (
+            [file for file in cache_folder().glob(pattern) if before.get(file) != file.stat().st_ino]
+            for pattern in ("tuning/*.json", "objects/*.o")
+        )
+        compiled = {kernel for kernel in kernels for file in objects if file.name.startswith(kernel)}
+        return kernels, {json.loads(file.read_text())["kernel"] for file in tuned}, compiled
+
+    project.set(autotune=None, model={"python": "model.py:Net", "args": {"width": 53}})
+    kernels, tuned, compiled = newly_cached()
+    assert len(kernels) == 2
+    assert kernels == tuned == compiled
+    project.edit("model.py", "width, 3", "width, 7")
+    _, tuned, compiled = newly_cached()
+    assert len(tuned) == 1
+    assert compiled == tuned
 
 
 def test_depends_lists_other_files(project):

@@ -104,6 +104,7 @@ def test_paths_may_hold_spaces_and_a_tilde(project, monkeypatch):
         ("name: tiny", "name: tiny\nformat: 2", "2:9: this recipe has format 2, newer than 1"),
         ("name: tiny", "name: !!python/object/apply:os.getcwd []", "no use for the YAML tag"),
         ("name: tiny\n", "", "1:1: 'name' is missing"),
+        ("name: tiny", "name:\xa0tiny", "there is a no-break space"),
         ("  python", "\tpython", "4:1: YAML does not allow tabs here"),
         ("model.py", "modle.py", "4:11: model.python: there is no file modle.py; did you mean 'model.py'?"),
         ("  args:", "  timm: resnet18\n  args:", "3:1: model: give exactly one of"),

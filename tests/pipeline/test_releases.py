@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -180,6 +181,43 @@ def test_the_tar_is_reproducible_and_the_wheel_needs_only_numpy(project, tmp_pat
 )
 def test_wheel_versions(version, stem):
     assert Identity("My-net", version, "sm_90", "bf16", "bf16").wheel_stem == f"my_net-{stem}"
+
+
+@pytest.mark.parametrize("tool", ["cmake", "pkg-config"])
+def test_the_c_example_builds_with(project, tool):
+    if not shutil.which(tool):
+        pytest.skip(f"{tool} is not installed")
+    shutil.copytree(ROOT / "examples/c", project.folder, dirs_exist_ok=True)
+    package = project.package("autotune=off")
+
+    def output_of(*command, **environment):
+        return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
+
+    if tool == "cmake":
+        lists = """\
+            cmake_minimum_required(VERSION 3.16)
+            project(score C)
+            find_package(scorer 2.0 QUIET)
+            if(scorer_FOUND)
+              message(FATAL_ERROR "1.0.0 passed for 2.0")
+            endif()
+            find_package(scorer 1.0 REQUIRED)
+            add_executable(score main.c)
+            target_link_libraries(score PRIVATE scorer::scorer)
+            file(WRITE weights.txt "${scorer_WEIGHTS}")
+            """
+        project.write("CMakeLists.txt", lists)
+        output_of("cmake", ".", f"-DCMAKE_PREFIX_PATH={package}")
+        output_of("cmake", "--build", ".")
+        weights = (project.folder / "weights.txt").read_text()
+    else:
+        search = {"PKG_CONFIG_PATH": str(package / "pkgconfig")}
+        flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", "scorer >= 1.0", **search))
+        output_of("cc", "main.c", *flags, f"-Wl,-rpath,{package}", "-o", "score")
+        weights = output_of("pkg-config", "--variable=weights", "scorer", **search)
+    scores = np.loadtxt(output_of("./score", weights).splitlines())
+    features = np.array([[0.5, -1, 2, 0], [1, 2, 3, 4]], np.float32)
+    np.testing.assert_allclose(scores, buildtool.load(package)(features)["scores"], atol=1e-6)
 
 
 def test_installed_from_a_wheel_it_builds_and_runs(project, tmp_path_factory):

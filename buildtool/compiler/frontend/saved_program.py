@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,7 @@ def _leaf_names(program: torch.export.ExportedProgram) -> list[str]:
     if len(parameters) != len(positional):
         parameters = [f"input_{position}" for position in range(len(positional))]
     leaves, _ = pytree.tree_flatten_with_path(dict(zip(parameters, positional, strict=True)) | named)
-    return [".".join(str(next(iter(vars(step).values()))) for step in path) for path, _ in leaves]
+    return [".".join(str(astuple(step)[0]) for step in path) for path, _ in leaves]
 
 
 def _extent(size: Any, name: str, names: dict[Any, str]) -> Extent:
