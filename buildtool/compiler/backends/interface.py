@@ -51,8 +51,8 @@ class Backend(Protocol):
     def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
         """The legal configurations that are worth timing, the most promising first."""
 
-    def first_choice(self, kernel: Kernel, name: str, candidates: Sequence[Configuration]) -> Configuration:
-        """The candidate to use when nothing is timed."""
+    def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
+        """Why each cannot be built, where only compiling it can tell."""
 
     def identity(self) -> str:
         """The device and the tools that timings hold for."""

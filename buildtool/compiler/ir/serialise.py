@@ -43,7 +43,9 @@ def dumps(root: Any) -> str:
     return "[\n" + ",\n".join(records) + "\n]\n"
 
 
-def loads(text: str) -> Any:
+def loads(text: str, *others: type) -> Any:
+    """`others` are the classes from outside the IR that the text may hold."""
+    classes = _CLASSES | {kind.__name__: kind for kind in others}
     built: list[Any] = []
 
     def decode(item: Any) -> Any:
@@ -54,5 +56,5 @@ def loads(text: str) -> Any:
         return item
 
     for kind, *fields in json.loads(text):
-        built.append(_CLASSES[kind](*map(decode, fields)))
+        built.append(classes[kind](*map(decode, fields)))
     return built[-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from pathlib import Path
 
@@ -36,11 +37,24 @@ def tune(program: Program, backend: Backend, options: TuneOptions, workshop: Wor
         trial for trial in trials.values() if options.measure and len(trial.candidates) > 1 and _has_work(trial)
     ]
     best = _measure(worthwhile, backend, options.threads or 0, workshop) if worthwhile else {}
-    for trial in trials.values():
-        if trial not in best:
-            best[trial] = backend.first_choice(trial.kernel, trial.name, trial.candidates)
+    best |= _first_choices([trial for trial in trials.values() if trial not in best], backend)
     choices = tuple(Choice(digest, tuple(best[trial] for trial in each)) for digest, each in wanted.items())
     return Tuning(tuple(points), choices, options.measure)
+
+
+def _first_choices(trials: list[Trial], backend: Backend) -> dict[Trial, Configuration]:
+    """The most promising candidates that compile."""
+    best = {}
+    for number in itertools.count():
+        if not (pending := [trial for trial in trials if trial not in best]):
+            break
+        refusals = backend.refusals([Variant(trial.kernel, trial.name, trial.candidates[number]) for trial in pending])
+        for trial, refusal in zip(pending, refusals, strict=True):
+            if refusal is None:
+                best[trial] = trial.candidates[number]
+            elif number + 1 == len(trial.candidates):
+                raise CompileError(f"the kernel {trial.name} cannot be built: {refusal}")
+    return best
 
 
 def _has_work(trial: Trial) -> bool:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import select
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from buildtool.compiler.children import child_command, child_environment
 from buildtool.compiler.ir import serialise
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Configuration
@@ -66,14 +64,12 @@ def run_trials(trials: Sequence[Trial], bench: str, threads: int, patience: floa
 
 def _messages(job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
     """What the child reports, and then how it ended."""
-    search_path = os.pathsep.join([str(Path(__file__).parents[3]), *filter(None, sys.path)])
-    environment = os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryFile("w+") as request, tempfile.TemporaryFile("w+", errors="replace") as complaints:
         json.dump(job, request)
         request.seek(0)
-        command = [sys.executable, "-P", "-m", f"{__package__}.child"]
+        command = child_command(f"{__package__}.child")
         with subprocess.Popen(
-            command, stdin=request, stdout=subprocess.PIPE, stderr=complaints, env=environment, bufsize=0
+            command, stdin=request, stdout=subprocess.PIPE, stderr=complaints, env=child_environment(), bufsize=0
         ) as child:
             assert child.stdout
             try:

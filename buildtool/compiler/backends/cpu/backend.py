@@ -38,8 +38,8 @@ class CpuBackend:
     def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
         return configurations.candidates(kernel, sizes, self._target)
 
-    def first_choice(self, kernel: Kernel, name: str, candidates: Sequence[Configuration]) -> Configuration:
-        return candidates[0]
+    def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
+        return [None] * len(variants)
 
     def identity(self) -> str:
         described = re.findall(

@@ -1,0 +1,154 @@
+"""The GPU back end: Triton kernels, compiled ahead of time and embedded in the library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from buildtool.compiler.backends.c_text import c_index, c_string, c_type, size_name
+from buildtool.compiler.backends.emitter import indented
+from buildtool.compiler.backends.gpu import configurations
+from buildtool.compiler.backends.gpu.bench import Driver
+from buildtool.compiler.backends.gpu.compiling import Binary, compile_all, tools_digest
+from buildtool.compiler.backends.gpu.kernels import gather_source, kernel_source
+from buildtool.compiler.backends.gpu.signature import Matrix, Pointer, Size
+from buildtool.compiler.backends.interface import DeviceCode, Variant
+from buildtool.compiler.ir import dtypes, serialise
+from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.program import Configuration, Program, Tuning
+from buildtool.compiler.options import Workshop
+from buildtool.compiler.toolchain import Unit
+from buildtool.errors import CompileError
+from buildtool.targets import GpuTarget
+
+_GATHER_RANK, _GATHER_BLOCK = 8, 1024  # as in program.h
+_ESCAPES = [f"\\{byte:o}" for byte in range(256)]
+
+
+class GpuBackend:
+    bench = "buildtool.compiler.backends.gpu.bench:GpuBench"
+
+    def __init__(self, target: GpuTarget, workshop: Workshop) -> None:
+        self._target, self._workshop = target, workshop
+
+    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
+        return configurations.candidates(kernel, sizes, self._target)
+
+    def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
+        return [None if isinstance(result, Binary) else str(result) for result in self._compile(variants)]
+
+    def identity(self) -> str:
+        return repr((self._target.name, Driver().describe(), tools_digest()))
+
+    def runnables(self, variants: Sequence[Variant]) -> list[Any]:
+        return [
+            [str(result.path), serialise.dumps(result.source)] if isinstance(result, Binary) else result
+            for result in self._compile(variants)
+        ]
+
+    def _compile(self, variants: Sequence[Variant]) -> list[Binary | CompileError]:
+        return compile_all([kernel_source(variant, self._target) for variant in variants], self._target, self._workshop)
+
+    def binaries(self, program: Program, tuning: Tuning) -> dict[Variant | None, Binary]:
+        """Each variant that the program uses. The runtime's own kernel is under None."""
+        variants = dict.fromkeys(
+            Variant(kernel, name, configuration)
+            for kernel, name in program.kernel_names.items()
+            for configuration in tuning.by_kernel[kernel.digest]
+        )
+        sources = [
+            gather_source(_GATHER_RANK, _GATHER_BLOCK),
+            *(kernel_source(each, self._target) for each in variants),
+        ]
+        found = {}
+        for variant, source, result in zip(
+            [None, *variants], sources, compile_all(sources, self._target, self._workshop), strict=True
+        ):
+            if not isinstance(result, Binary):
+                raise CompileError(f"the kernel {source.name} cannot be built: {result}")
+            found[variant] = result
+        return found
+
+    def device_code(self, program: Program, tuning: Tuning) -> DeviceCode:
+        binaries = self.binaries(program, tuning)
+        numbers = {variant: number for number, variant in enumerate(binaries)}
+        images = "".join(
+            f"const unsigned char {_image(binary)}[] __attribute__((aligned(16))) =\n{_bytes(binary.image)};\n"
+            for binary in binaries.values()
+        )
+        code = DeviceCode(
+            [Unit("images", images)],
+            [f"extern const unsigned char {_image(binary)}[];" for binary in binaries.values()],
+        )
+        for kernel, name in program.kernel_names.items():
+            variants = [Variant(kernel, name, configuration) for configuration in tuning.by_kernel[kernel.digest]]
+            cases = []
+            for variant in dict.fromkeys(variants):
+                labels = " ".join(f"case {point}:" for point, other in enumerate(variants) if other == variant)
+                cases += [f"{labels} {{", *indented(_launch(binaries[variant], numbers[variant])), "}"]
+            code.declarations += _launcher(kernel, name, cases)
+        records = ",\n        ".join(map(_record, binaries.values()))
+        code.program_fields = {"gpu_kernel_count": len(binaries), "gpu_gather_kernel": numbers[None]}
+        code.program_fields["gpu_kernels"] = f"(const bt_gpu_kernel[]){{{records}}}"
+        return code
+
+
+def _image(binary: Binary) -> str:
+    return f"bt_image_{binary.source.name}"
+
+
+def _bytes(image: bytes) -> str:
+    """As a string, which a C compiler reads far faster than a list of numbers."""
+    return "\n".join(
+        '"' + "".join(map(_ESCAPES.__getitem__, image[at : at + 1024])) + '"' for at in range(0, len(image), 1024)
+    )
+
+
+def _record(binary: Binary) -> str:
+    widths = f"{len(binary.widths)}, (const uint8_t[]){{{', '.join(map(str, binary.widths))}}}"
+    resources = f"{binary.threads}, {binary.shared_bytes}"
+    return f"{{{c_string(binary.source.name)}, {_image(binary)}, {resources}, {widths}, {int(binary.source.starts_early)}}}"
+
+
+def _launcher(kernel: Kernel, name: str, cases: list[str]) -> list[str]:
+    fields = [f"{c_type(parameter.dtype)} *{parameter.name};" for parameter in kernel.parameters]
+    fields += [f"int64_t {size_name(symbol)};" for symbol in kernel.sizes]
+    sizes = [f"const int64_t {size_name(symbol)} = arguments->{size_name(symbol)};" for symbol in kernel.sizes]
+    return [
+        "typedef struct {",
+        *indented(fields),
+        f"}} {name}_arguments;",
+        f"static __attribute__((noinline)) int launch_{name}(bt_frame *frame, int32_t launch, int point, const {name}_arguments *arguments) {{",
+        *indented([*sizes, "switch (point) {", "default:", *cases, "}"]),
+        "}",
+        "",
+    ]
+
+
+def _launch(binary: Binary, number: int) -> list[str]:
+    source = binary.source
+    blocks = c_index(source.blocks)
+    lines, values = [f"if ({blocks} <= 0) return 0;"] if source.blocks.bounds[0] <= 0 else [], []
+    for argument in source.arguments:
+        if isinstance(argument, Pointer):
+            values.append(f"(void *)&arguments->{argument.name}")
+        elif isinstance(argument, Size):
+            values.append(f"&(int{argument.bits}_t){{{c_index(argument.value)}}}")
+        else:
+            assert isinstance(argument, Matrix)
+            rows, columns, stride = map(c_index, (argument.rows, argument.columns, argument.row_stride))
+            base = f"arguments->{argument.buffer} + {c_index(argument.start)}, {dtypes.BYTES[argument.dtype]}"
+            lines += [
+                f"bt_tensor_map {argument.name};",
+                f"int {argument.name}_status = bt_gpu_tensor_map(frame, &{argument.name}, {base}, {rows}, {columns}, {stride}, {argument.box[0]}, {argument.box[1]});",
+                f"if ({argument.name}_status) return {argument.name}_status;",
+            ]
+            values += [
+                f"&{argument.name}",
+                f"&(int32_t){{{rows}}}",
+                f"&(int32_t){{{columns}}}",
+                f"&(int64_t){{{stride}}}",
+                "&(int64_t){1}",
+            ]
+    values += ["&(void *){NULL}"] * (len(binary.widths) - len(values))
+    return [*lines, f"return bt_gpu_launch(frame, launch, {number}, {blocks}, (void *[]){{{', '.join(values)}}});"]

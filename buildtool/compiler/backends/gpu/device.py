@@ -1,0 +1,183 @@
+# mypy: ignore-errors
+"""The Triton functions that generated kernels call."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+__all__ = ["libdevice"]
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def follow_predecessor():
+    """Waits for the kernel before this one, and then lets the one after it start up."""
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(weights, BYTES: tl.constexpr):
+    """The blocks share out fetching a weight into the second-level cache."""
+    lines = tl.cast(weights, tl.pointer_type(tl.int8))
+    for first in range(tl.program_id(0) * 16384, BYTES, tl.num_programs(0) * 16384):
+        address = lines + tl.minimum(first + tl.arange(0, 128) * 128, BYTES - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], tl.int32, False, 1)
+
+
+@triton.jit
+def load(pointer, mask):
+    pointer, mask = tl.broadcast(pointer, mask)
+    return tl.load(pointer, mask, other=0)
+
+
+@triton.jit
+def store(pointer, value, mask):
+    pointer, mask = tl.broadcast(pointer, mask)
+    pointer, value = tl.broadcast(pointer, value)
+    tl.store(pointer, value, mask)
+
+
+@triton.jit
+def store_sum(pointer, value, mask):
+    pointer, mask = tl.broadcast(pointer, mask)
+    pointer, value = tl.broadcast(pointer, value)
+    tl.atomic_add(pointer, value, mask, sem="relaxed")
+
+
+@triton.jit
+def widen(x):
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x, DTYPE: tl.constexpr):
+    return x.to(DTYPE)
+
+
+@triton.jit
+def dot(left, right, sums, PRECISION: tl.constexpr):
+    return tl.dot(left, right, sums, input_precision=PRECISION)
+
+
+@triton.jit
+def floor_mod(a, b):
+    rest = a % b
+    return tl.where(rest < 0, rest + b, rest)
+
+
+@triton.jit
+def floor_div(a, b):
+    return (a - floor_mod(a, b)) // b
+
+
+@triton.jit
+def quotient(a, b):
+    return tl.where(b == 0, 0, a // tl.where(b == 0, 1, b))
+
+
+@triton.jit
+def rest(a, b):
+    return a % tl.where(b == 0, 1, b)
+
+
+@triton.jit
+def shift_left(a, b):
+    return tl.where((b < 0) | (b >= a.dtype.primitive_bitwidth), 0, a << b)
+
+
+@triton.jit
+def shift_right(a, b):
+    last: tl.constexpr = a.dtype.primitive_bitwidth - 1
+    return tl.where((b < 0) | (b > last), a >> last >> 1, a >> b)
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def across_add(x):
+    return tl.sum(x, 1, keep_dims=True).to(x.dtype)
+
+
+@triton.jit
+def across_mul(x):
+    return tl.reduce(x, 1, multiply, keep_dims=True)
+
+
+@triton.jit
+def across_max(x):
+    return tl.reduce(x, 1, maximum, keep_dims=True)
+
+
+@triton.jit
+def across_min(x):
+    return tl.reduce(x, 1, minimum, keep_dims=True)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x):
+    size = tl.abs(x)
+    square = x * x
+    series = tl.fma(tl.fma(square, -0.00571700404, 0.0206505524), square, -0.053743488)
+    series = tl.fma(tl.fma(series, square, 0.133314912), square, -0.333332839)
+    large = 1.0 - 2.0 / (tl.exp2(size * (2 * LOG2_E)) + 1.0)
+    return tl.where(size < 0.625, x * tl.fma(series, square, 1.0), tl.where(x < 0, -large, large))
+
+
+@triton.jit
+def gelu(x):
+    """x times the normal distribution, whose tail is 2 to the power of a polynomial."""
+    size = tl.abs(x)
+    power = tl.fma(tl.fma(size, -2.27336787e-6, 3.2940429e-5), size, -0.000157159075)
+    power = tl.fma(tl.fma(tl.fma(power, size, -0.000202740242), size, 0.00714308555), size, -0.0525466189)
+    tail = tl.exp2(tl.fma(tl.fma(tl.fma(power, size, -0.459193006), size, -1.15110695), size, -1.0))
+    return x * tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
+def gelu_for_halves(x):
+    """Within 1e-6, which a 16-bit result cannot tell from exact."""
+    size = tl.abs(x)
+    power = tl.fma(tl.fma(tl.fma(size, -0.000500255468, 0.00728236057), size, -0.0523432221), size, -0.459414072)
+    tail = tl.exp2(tl.fma(tl.fma(power, size, -1.15105206), size, -1.00000185))
+    return x * tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
+def weigh(scores, largest, total):
+    """One step of an online softmax: the block's shares, the factor for earlier sums, and the new statistics."""
+    now_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
+    shift = tl.where(now_largest == float("-inf"), 0.0, now_largest)
+    shares = tl.exp2((scores - shift) * LOG2_E)
+    carried = tl.exp2((largest - shift) * LOG2_E)
+    return shares, carried, now_largest, tl.fma(total, carried, tl.sum(shares, 1, keep_dims=True))
+
+
+@triton.jit
+def gather_bytes(source, destination, count, element_bytes, extents, strides, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    position, offset = at // element_bytes, at % element_bytes
+    for dimension in tl.static_range(len(extents) - 1, -1, -1):
+        offset += position % extents[dimension] * strides[dimension]
+        position //= extents[dimension]
+    inside = at < count * element_bytes
+    tl.store(destination + at, tl.load(source + offset, inside), inside)

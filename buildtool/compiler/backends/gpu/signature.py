@@ -1,0 +1,89 @@
+"""One description of a GPU kernel's arguments, from which both the kernel and its callers are made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from buildtool.compiler.ir.index import Index
+
+_SHORT_TYPES = {"bool": "i8", "uint8": "u8", "bfloat16": "bf16"}
+
+
+def _short(dtype: str) -> str:
+    return _SHORT_TYPES.get(dtype) or dtype.replace("float", "fp").replace("int", "i")
+
+
+@dataclass(frozen=True)
+class Pointer:
+    name: str
+    dtype: str
+    divisor: int = 16
+
+    @property
+    def triton_type(self) -> str:
+        return f"*{_short(self.dtype)}"
+
+    widths = (8,)
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    value: Index
+    bits: int
+
+    @property
+    def divisor(self) -> int:
+        return min(self.value.divisor & -self.value.divisor, 16) or 1
+
+    @property
+    def triton_type(self) -> str:
+        return f"i{self.bits}"
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.bits // 8,)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Part of a buffer that the copy engine moves, a box at a time. It is passed as a map, a shape and strides."""
+
+    name: str
+    buffer: str
+    dtype: str
+    start: Index
+    rows: Index
+    columns: Index
+    row_stride: Index
+    box: tuple[int, int]
+
+    divisor = 1
+    widths = (128, 4, 4, 8, 8)
+
+    @property
+    def triton_type(self) -> str:
+        return f"tensordesc<{_short(self.dtype)}[{self.box[0]}, {self.box[1]}]>"
+
+
+Argument = Pointer | Size | Matrix
+
+
+@dataclass(frozen=True)
+class Source:
+    """A kernel in one configuration, ready to compile."""
+
+    name: str
+    text: str
+    arguments: tuple[Argument, ...]
+    blocks: Index
+    warps: int
+    stages: int
+    starts_early: bool
+
+
+def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str]) -> str:
+    imports = ["import triton", "import triton.language as tl", "", f"from {__package__} import device as bt"]
+    header = f"def {name}({', '.join(argument.name for argument in arguments)}):"
+    return "\n".join([*imports, "", "", "@triton.jit", header, *(f"    {line}" for line in body), ""])

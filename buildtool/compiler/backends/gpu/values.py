@@ -1,0 +1,288 @@
+"""Triton for a kernel's values and stores. An axis is a scalar or a block, and values broadcast over the blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from buildtool.compiler.backends.c_text import size_name
+from buildtool.compiler.backends.emitter import Emitter
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import (
+    ZERO,
+    Atom,
+    Axis,
+    Binary,
+    Index,
+    Indirect,
+    Symbol,
+    never_negative,
+    product,
+    spell_index,
+    unflatten,
+)
+from buildtool.compiler.ir.kernel import Kernel, Store
+from buildtool.compiler.ir.term import Term, find, substitute
+from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_ANY_DTYPE = {"abs": "tl.abs", "max": "bt.maximum", "min": "bt.minimum", "where": "tl.where", "sigmoid": "bt.sigmoid"}
+_ANY_DTYPE |= {op: f"bt.{op}" for op in ("quotient", "rest", "shift_left", "shift_right")}
+_FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "exp": "tl.exp", "tanh": "bt.tanh"}
+_LONG_SUM = 1024  # additions to one float32, beyond which it is kept in double
+_UNROLLED = 9
+_TILE_MARGIN = 1 << 24  # lanes past the end of a block still compute their indices
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
+def triton_type(dtype: str) -> str:
+    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"
+
+
+def index_bits(kernel: Kernel) -> int:
+    """32 only where the declared bounds prove that no index, nor any part of one, needs more."""
+    indices = [*find(Index, kernel), product(axis.extent for axis in kernel.body.axes)]
+    indices += [product(axis.extent for axis in part.axes) for part in find(Reduce, kernel)]
+    reach = max(sum(max(map(abs, Index((term,)).bounds)) for term in index.terms) for index in indices)
+    return 32 if reach < 2**31 - _TILE_MARGIN else 64
+
+
+def is_window(reduction: Reduce) -> bool:
+    """A small reduction, such as a pooling window, which each thread is best left to loop over."""
+    along, points = reduction.axes[-1], product(axis.extent for axis in reduction.axes).bounds[1]
+    contiguous = any(part.index[0].stride(along) is product([]) for part in find(Load, reduction))
+    return points <= 4 or (points <= 128 and (len(reduction.axes) > 1 or (points <= 16 and not contiguous)))
+
+
+class Values(Emitter):
+    """In a kernel of rows, blocks are [rows, 1] or [1, columns], and a reduction runs across columns of its own."""
+
+    def __init__(self, kernel: Kernel, rows: int = 0, most_columns: int = 0) -> None:
+        super().__init__()
+        self.kernel, self.bits = kernel, index_bits(kernel)
+        self.slots: dict[str, str] = {}
+        self.masks: dict[Axis, str] = {}  # for the axes whose blocks may overhang
+        self.names: dict[Axis, str] = {}  # for those that go by another name for now
+        self._rows, self._most_columns = rows, most_columns
+        self._widths: dict[Axis, int] = {}
+        written = [parameter.dtype for parameter in kernel.parameters if parameter.written]
+        self._float32 = _FLOAT32 | {"gelu": "bt.gelu_for_halves" if set(written) <= set(dtypes.HALVES) else "bt.gelu"}
+
+    # ---- axes ----
+
+    def wide(self, expression: str) -> str:
+        return expression if self.bits == 32 else f"tl.cast({expression}, tl.int64)"
+
+    def bind_block(self, axis: Axis, start: str, size: int, shape: str = "", name: str | None = None) -> None:
+        """Gives an axis `size` consecutive positions. `shape` is the subscript that orients them."""
+        self.names[axis] = name = name or axis.name
+        self.line(f"{name} = {'' if start == '0' else f'{start} + '}{self.wide(f'tl.arange(0, {size})')}{shape}")
+        self.masks.pop(axis, None)
+        if axis.extent.divisor % size or axis.extent.bounds[0] == 0:
+            self.masks[axis] = f"{name}_inside"
+            self.line(f"{name}_inside = {name} < {self.index(axis.extent)}")
+
+    @contextmanager
+    def columns(self, extent: Index) -> Iterator[Axis]:
+        """An axis across the columns. A row that fits one block needs no loop, so its passes share their loads."""
+        axis = Axis(f"column_{extent.digest[:4]}", extent)
+        width = min(power_of_two(extent.bounds[1]), self._most_columns)
+        if width < extent.bounds[1]:
+            self._widths[axis] = width
+            with self.block([f"for {axis.name}_start in range(0, {self.index(extent)}, {width}):"], [axis]):
+                self.bind_block(axis, f"{axis.name}_start", width, "[None, :]")
+                yield axis
+            return
+        if axis not in self._widths:
+            self._widths[axis] = width
+            with self.hoisted(ZERO):
+                self.bind_block(axis, "0", width, "[None, :]")
+        yield axis
+
+    def mask(self, axes: frozenset[Axis] | Sequence[Axis], guard: Value = TRUE) -> str:
+        parts = sorted({self.masks[axis] for axis in axes if axis in self.masks})
+        return " & ".join(parts if guard is TRUE else [*parts, self.value(guard)])
+
+    # ---- spelling ----
+
+    def index(self, index: Index) -> str:
+        return spell_index(index, self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return size_name(atom)
+        if isinstance(atom, Axis):
+            return self.names.get(atom, atom.name)
+        return self._named(atom, lambda: self._compound(atom))
+
+    def _named(self, term: Term, spell: object) -> str:
+        with self.hoisted(term) as scope:
+            if term not in scope.names:
+                scope.names[term] = self._assign(spell(), "at")  # type: ignore[operator]
+            return scope.names[term]
+
+    def _compound(self, atom: Atom) -> str:
+        if isinstance(atom, Indirect):
+            assert isinstance(atom.value, Value)
+            clamped = f"tl.maximum(tl.minimum({self.value(atom.value)}, {self.index(atom.extent - 1)}), 0)"
+            return f"{clamped}.to(tl.int{self.bits})"
+        assert isinstance(atom, Binary)
+        left, right = self.index(atom.left), self.index(atom.right)
+        if atom.op in ("min", "max"):
+            return f"tl.{atom.op}imum({left}, {right})"
+        right = right if never_negative(atom.right - 1) else f"tl.maximum({right}, 1)"
+        if not never_negative(atom.left):
+            return f"bt.floor_{atom.op}({left}, {right})"
+        return f"({left}) {'//' if atom.op == 'div' else '%'} ({right})"
+
+    def address(self, buffer: str, offset: Index) -> str:
+        """What the innermost loop does not change is added outside it."""
+        inner = self.scopes[-1].axes
+        outer = Index(tuple(term for term in offset.terms if not any(atom.free_axes & inner for atom in term[0])))
+        if len(self.scopes) > 1 and outer.free_axes and outer is not offset:
+            return f"{buffer} + {self._named(outer, lambda: self.index(outer))} + ({self.index(offset - outer)})"
+        return buffer if offset is ZERO else f"{buffer} + ({self.index(offset)})"
+
+    def _assign(self, expression: str, stem: str = "v") -> str:
+        name = self.fresh(stem)
+        self.line(f"{name} = {expression}")
+        return name
+
+    def read(self, load: Load) -> str:
+        """The load in the dtype that it is stored in."""
+        address, mask = self.address(load.buffer, load.index[0]), self.mask(load.free_axes, load.guard)
+        return f"bt.load({address}, {mask})" if mask else f"tl.load({address})"
+
+    def define(self, value: Value) -> str:
+        if isinstance(value, Slot):
+            return self.slots[value.name]
+        if isinstance(value, Reduce):
+            across = self._rows and not is_window(value) and value.free_axes.isdisjoint(self._widths)
+            # A reduction that varies with a window's axis is inside that window's loop, where it stays serial too.
+            return self._reduce(value, bool(across) and len(self.scopes) == 1)
+        return self._assign(self._expression(value))
+
+    def _expression(self, value: Value) -> str:
+        if isinstance(value, Const):
+            return _full("()", value)
+        if isinstance(value, FromIndex):
+            return f"tl.cast({self.index(value.index)}, tl.int64)"
+        if isinstance(value, NonNegative):
+            return f"{self.index(value.index)} >= 0"
+        if isinstance(value, Load):
+            stored, read = self.kernel.dtypes[value.buffer], self.read(value)
+            return f"bt.widen({read})" if stored in dtypes.HALVES else f"{read} != 0" if stored == "bool" else read
+        assert isinstance(value, Apply)
+        return self._apply(value)
+
+    def _apply(self, operation: Apply) -> str:
+        op, dtype = operation.op, operation.arguments[-1].dtype
+        if op in _INFIX:
+            has_variable = not all(isinstance(argument, Const) for argument in operation.arguments)
+            left, right = ((has_variable and _literal(each)) or self.value(each) for each in operation.arguments)
+            return f"{left} {_INFIX[op]} {right}"
+        arguments = [self.value(argument) for argument in operation.arguments]
+        first, listed = arguments[0], ", ".join(arguments)
+        if op == "cast":
+            # As on a CPU, a float wraps around a narrow integer and does not saturate.
+            through = ".to(tl.int64)" if dtypes.is_float(dtype) and dtypes.BYTES[operation.dtype] < 4 else ""
+            return f"{first}{through}.to({triton_type(operation.dtype)})"
+        if op == "neg":  # Triton's minus subtracts from zero, which loses a zero's sign
+            return f"{first} * -1.0" if dtypes.is_float(dtype) else f"-{first}"
+        if op == "not":
+            return (
+                f"{first} == 0"
+                if dtype == "bool"
+                else f"{first} ^ {self.value(Const(255 if dtype == 'uint8' else -1, dtype))}"
+            )
+        if op.startswith("round_"):
+            return f"bt.widen(bt.narrow({first}, tl.{op.removeprefix('round_')}))"
+        if function := _ANY_DTYPE.get(op) or (dtype == "float32" and self._float32.get(op)):
+            return f"{function}({listed})"
+        if op == "gelu":
+            return f"{first} * 0.5 * (1 + bt.libdevice.erf({first} * {self.value(Const(math.sqrt(0.5), dtype))}))"
+        return f"{first} / {arguments[1]}" if op == "div" else f"bt.libdevice.{op}({listed})"
+
+    # ---- reductions ----
+
+    def _reduce(self, reduction: Reduce, across: bool) -> str:
+        extents = [axis.extent for axis in reduction.axes]
+        points, op = product(extents), reduction.op
+        width = min(power_of_two(points.bounds[1]), self._most_columns) if across else 1
+        # Booleans are counted in integers, and long sums in doubles.
+        kept = "int32" if reduction.dtype == "bool" else reduction.dtype
+        kept = "float64" if (op, kept) == ("add", "float32") and points.bounds[1] > _LONG_SUM * width else kept
+        neutral = Const(int(reduction.neutral.value), kept) if kept == "int32" else Const(reduction.neutral.value, kept)
+        converted = "" if kept == reduction.dtype else f".to({triton_type(kept)})"
+        spread = width if across else max((self._widths.get(axis, 1) for axis in reduction.free_axes), default=1)
+        total = self._assign(_full(f"({self._rows}, {spread})" if self._rows else "position.shape", neutral), "total")
+
+        with ExitStack() as loops:
+            body, mask = reduction.body, ""
+            if across:
+                column = loops.enter_context(self.columns(points))
+                body = substitute(body, dict(zip(reduction.axes, unflatten(column, extents), strict=True)))
+                mask = self.mask([column])
+            for axis in () if across else reduction.axes:
+                steps = "tl.static_range" if points.constant and points.constant <= _UNROLLED else "range"
+                opening = f"for {axis.name}_step in {steps}({self.index(axis.extent)}):"
+                loops.enter_context(self.block([opening], [axis]))
+                self.line(f"{axis.name} = tl.cast({axis.name}_step, tl.int{self.bits})")
+            part = self.value(body) + converted
+            part = f"tl.where({mask}, {part}, {self.value(neutral)})" if mask else part
+            if across and width >= points.bounds[1]:
+                self.line(f"{total} = tl.broadcast_to({part}, {total}.shape)")
+            else:
+                self.line(
+                    f"{total} = {total} {_INFIX[op]} {part}"
+                    if op in _INFIX
+                    else f"{total} = {_ANY_DTYPE[op]}({total}, {part})"
+                )
+        result = f"bt.across_{op}({total})" if across else total
+        return self._assign(f"{result}.to({triton_type(reduction.dtype)})" if converted else result)
+
+    # ---- stores ----
+
+    def stored(self, store: Store) -> str:
+        """The store's value in its buffer's dtype."""
+        value, dtype = self.value(store.value), self.kernel.dtypes[store.buffer]
+        if dtype in dtypes.HALVES:
+            return f"bt.narrow({value}, tl.{dtype})"
+        return f"{value}.to(tl.int8)" if dtype == "bool" else value
+
+    def store_all(self, stores: Sequence[Store], axes: Sequence[Axis]) -> None:
+        for store in stores:  # a later value may read what an earlier store replaces
+            self.value(store.value)
+        for store in stores:
+            address, mask = self.address(store.buffer, store.index[0]), self.mask(axes, store.guard)
+            if store.combine == "add" and store.value.dtype == "bool":
+                mask = self.mask(axes, store.guard & store.value)
+            elif store.combine == "add":
+                # Every point must add, also along an axis that nothing here varies with.
+                everywhere = " & ".join(f"({self._atom(axis)} >= 0)" for axis in axes)
+                self.line(
+                    f"bt.store_sum({address}, {self.stored(store)}, {' & '.join(filter(None, [mask, everywhere]))})"
+                )
+                continue
+            self.line(f"bt.store({address}, {self.stored(store)}, {mask or self.value(TRUE)})")
+
+
+def _literal(value: Value) -> str | None:
+    """A number as Python writes it, where Triton would give it the dtype of the other operand and lose nothing."""
+    if isinstance(value, Const) and value.dtype == "float32" and 1e-30 < abs(value.value) < 1e30:
+        return repr(float(f"{value.value:.9g}"))
+    return None
+
+
+def _full(shape: str, constant: Const) -> str:
+    number, dtype = constant.value, triton_type(constant.dtype)
+    if not dtypes.is_float(constant.dtype):
+        return f"tl.full({shape}, {int(number)}, {dtype})"
+    if number == 0 and math.copysign(1, number) < 0:
+        return f"tl.full({shape}, 0, {dtype}) * -1.0"
+    return f"tl.full({shape}, {number if math.isfinite(number) else f'float({str(number)!r})'}, {dtype})"

@@ -1,0 +1,68 @@
+"""The process that compiles Triton. A line of JSON asks for a kernel, and another answers."""
+
+from __future__ import annotations
+
+import base64
+import importlib.util
+import json
+import os
+import re
+import sys
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+_PARAMETER = re.compile(r"\.param\s+(?:\.align \d+ )?\.[a-z](\d+)[^,\[]*?_param_\d+(?:\[(\d+)\])?")
+
+
+def load_kernel(path: str, name: str) -> Any:
+    specification = importlib.util.spec_from_file_location(name, path)
+    assert specification and specification.loader
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return getattr(module, name)
+
+
+def _compile(job: dict[str, Any]) -> dict[str, Any]:
+    hints = {(at,): [["tt.divisibility", divisor]] for at, divisor in enumerate(job["divisors"]) if divisor > 1}
+    # Without contraction, a value has the same bits wherever it is recomputed.
+    options = {
+        "num_warps": job["warps"],
+        "num_stages": job["stages"],
+        "enable_fp_fusion": False,
+        "enable_reflect_ftz": False,
+    }
+    source = ASTSource(load_kernel(job["path"], job["name"]), job["signature"], attrs=hints)
+    kernel = triton.compile(source, target=GPUTarget("cuda", job["capability"], 32), options=options)
+    metadata = kernel.metadata
+    if metadata.global_scratch_size or metadata.profile_scratch_size:
+        raise RuntimeError("it needs scratch memory that the runtime does not supply")
+    # The compiler appends arguments of its own, so the real list is read back from what it made.
+    declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    return {
+        "image": base64.b64encode(kernel.asm["cubin"]).decode(),
+        "threads": 32 * metadata.num_warps,
+        "shared_bytes": metadata.shared,
+        "widths": [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(declared)],
+        "boxes": [[each["swizzle"], *each["block_size"]] for each in metadata.tensordesc_meta or ()],
+    }
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the compiler prints
+    for line in sys.stdin:
+        try:
+            answer = _compile(json.loads(line))
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            answer = {"error": f"{error}\n{cause!r}".strip()[-2000:]}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

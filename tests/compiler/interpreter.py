@@ -1,0 +1,139 @@
+"""Runs a real GPU library without a GPU: the stand-in driver hands each launch to Triton's interpreter."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import math
+import os
+
+import numpy as np
+import torch
+from runtime.stand_in_driver import TensorMap, plugged_in
+
+from buildtool.compiler.backends import gpu
+from buildtool.compiler.backends.gpu.backend import GpuBackend
+from buildtool.compiler.backends.gpu.signature import Pointer, Size
+from buildtool.compiler.tuning.reference import narrowed, widened
+from buildtool.targets import TARGETS
+
+
+@functools.cache
+def device_functions():
+    """The kernels' helpers, with stand-ins where the interpreter is wrong (bfloat16) or has nothing (libdevice, PTX)."""
+    import triton
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+    # Triton's own library was wrapped for compiling, if it was imported before the interpreter was asked for.
+    for module in (tl, tl.standard):
+        for name, member in list(vars(module).items()):
+            if isinstance(member, triton.JITFunction):
+                setattr(module, name, InterpretedFunction(member.fn))
+
+    def tensor(array, dtype):
+        kind = tl.block_type(dtype, list(array.shape)) if array.shape != (1,) else dtype
+        return tl.tensor(TensorHandle(np.ascontiguousarray(array), dtype), kind)
+
+    def like(x, array, dtype):
+        return tl.tensor(
+            TensorHandle(np.ascontiguousarray(array), dtype), x.type.with_element_ty(dtype) if x.shape else dtype
+        )
+
+    def widen(x):
+        return (
+            like(x, widened(x.handle.data, "bfloat16").astype(np.float32), tl.float32)
+            if x.dtype.is_bf16()
+            else x.to(tl.float32)
+        )
+
+    def narrow(x, dtype):
+        return like(x, narrowed(x.handle.data, "bfloat16"), dtype) if dtype.is_bf16() else x.to(dtype)
+
+    def dot(left, right, sums, precision):
+        return like(sums, sums.handle.data + widen(left).handle.data @ widen(right).handle.data, tl.float32)
+
+    def across(combine):
+        return lambda x: tensor(combine.reduce(x.handle.data, 1, x.handle.data.dtype, keepdims=True), x.dtype)
+
+    class Libdevice:
+        def __getattr__(self, name):
+            def function(*arguments):
+                first = max(arguments, key=lambda x: math.prod(x.shape) + len(x.shape))
+                operands = [torch.from_numpy(x.handle.data.copy()) for x in arguments]
+                result = getattr(torch, {"rint": "round"}.get(name, name))(*operands).numpy()
+                return (
+                    tensor(result, first.dtype)
+                    if len(arguments) > 1 and first.shape and result.shape != (1,)
+                    else like(first, result, first.dtype)
+                )
+
+            return function
+
+    device = load_module("device_for_the_interpreter", os.path.join(gpu.__path__[0], "device.py"))
+    vars(device).update(widen=widen, narrow=narrow, dot=dot, libdevice=Libdevice())
+    vars(device).update(follow_predecessor=lambda: None, prefetch=lambda *_: None)
+    vars(device).update(across_max=across(np.maximum), across_min=across(np.minimum), across_mul=across(np.multiply))
+    return device
+
+
+def load_module(name, path):
+    import triton
+
+    specification = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(specification)
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = True
+        specification.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def interpreted(path, name):
+    device_functions()
+    module = load_module(name, path)
+    module.bt = device_functions()
+    return getattr(module, name)
+
+
+def memory(address, dtype, elements=1):
+    dtype = getattr(torch, "int8" if dtype == "bool" else dtype)
+    return torch.frombuffer((ctypes.c_char * (elements * dtype.itemsize)).from_address(address or 16), dtype=dtype)
+
+
+def arguments_of(source, pointers):
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    pointers = iter(pointers)
+    for argument in source.arguments:
+        if isinstance(argument, Pointer):
+            address = ctypes.c_uint64.from_address(next(pointers)).value
+            assert address % argument.divisor == 0 or argument.dtype == "int32"
+            kind = tl.str_to_ty(argument.triton_type, None)
+            yield tl.tensor(TensorHandle(np.array([address], np.uint64), kind), kind)
+        elif isinstance(argument, Size):
+            value = getattr(ctypes, f"c_int{argument.bits}").from_address(next(pointers)).value
+            kind = getattr(tl, f"int{argument.bits}")
+            yield tl.tensor(TensorHandle(np.array([value], f"int{argument.bits}"), kind), kind)
+        else:
+            found = TensorMap.from_address([next(pointers) for _ in argument.widths][0])
+            base = memory(found.base, argument.dtype, (found.rows - 1) * found.row_stride + found.columns)
+            yield TensorDescriptor(base, [found.rows, found.columns], [found.row_stride, 1], list(argument.box))
+
+
+@contextlib.contextmanager
+def interpreting(program, tuning, workshop):
+    target = TARGETS[program.target]
+    binaries = {
+        binary.source.name: binary for binary in GpuBackend(target, workshop).binaries(program, tuning).values()
+    }
+
+    def launch(name, blocks, pointers):
+        binary = binaries[name]
+        with np.errstate(all="ignore"):
+            interpreted(str(binary.path.with_suffix(".py")), name)[(blocks,)](*arguments_of(binary.source, pointers))
+
+    with plugged_in(launch, lambda name: binaries[name].widths, target.capability) as driver:
+        yield driver
