@@ -84,7 +84,7 @@ def _measure(trials: list[Trial], backend: Backend, threads: int, workshop: Work
             trial.drop(number, str(runnable))
         else:
             trial.runnables[number] = runnable
-    for done, trial in enumerate(run_trials(missing, backend.bench, threads), 1):
+    for done, trial in enumerate(run_trials(missing, backend.bench, threads, workshop.cache / "timing.lock"), 1):
         if not trial.seconds:
             raise CompileError(f"no configuration of the kernel {trial.name} works at {trial.sizes or 'its sizes'}")
         fastest = min(trial.seconds.values())

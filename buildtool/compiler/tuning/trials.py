@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import logging
 import select
@@ -9,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from buildtool.compiler.children import child_command, child_environment
@@ -38,16 +40,22 @@ class Trial:
         _log.warning("%s: dropped the candidate %s because %s", self.name, dict(self.candidates[number]), reason)
 
 
-def run_trials(trials: Sequence[Trial], bench: str, threads: int, patience: float = PATIENCE) -> Iterator[Trial]:
-    """Yields each trial once its `seconds` are known."""
-    pending = list(trials)
+def run_trials(trials: Sequence[Trial], bench: str, threads: int, lock: Path) -> Iterator[Trial]:
+    """Yields each trial once its `seconds` are known. Builds that share `lock` take turns, or each would mislead the other."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        yield from _run_in_turn(list(trials), bench, threads)
+
+
+def _run_in_turn(pending: list[Trial], bench: str, threads: int) -> Iterator[Trial]:
     while pending:
         described = [
             {"kernel": serialise.dumps(trial.kernel), "sizes": trial.sizes, "candidates": list(trial.runnables.items())}
             for trial in pending
         ]
         suspect = None
-        for message in _messages({"bench": bench, "threads": threads, "trials": described}, patience):
+        for message in _messages({"bench": bench, "threads": threads, "trials": described}, PATIENCE):
             if "trying" in message:
                 suspect = message["trying"]
             elif "dropped" in message:

@@ -1,0 +1,172 @@
+"""buildtool and its peers. Each builds in a process of its own, and then loads as a function of no arguments."""
+
+import copy
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import models
+import torch
+
+import buildtool
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    precision: str
+    batch: int
+    length: int
+    device: str
+    threads: int
+
+    @property
+    def label(self):
+        return f"{self.model}-{self.precision}-b{self.batch}" + (
+            f"-s{self.length}" if self.model in models.TEXT else ""
+        )
+
+    def inputs(self, cast=False):
+        given = models.inputs(self.model, self.batch, self.length)
+        dtype = DTYPES[self.precision] if cast else torch.float32
+        return tuple(x.to(self.device, dtype if x.is_floating_point() else None) for x in given)
+
+    def cast(self, model):
+        return copy.deepcopy(model).to(self.device, DTYPES[self.precision])
+
+
+class Eager:
+    precisions = tuple(DTYPES)
+
+    def build(self, row, folder):
+        pass
+
+    def load(self, row, folder, model):
+        model, inputs = row.cast(model), row.inputs(cast=True)
+        return lambda: model(*inputs)
+
+
+class Buildtool:
+    """Takes and returns float32 at any precision, where the PyTorch peers take and return the narrow dtype."""
+
+    precisions = tuple(DTYPES)
+
+    def __init__(self, dynamic=False, autotune="default"):
+        self.dynamic, self.autotune = dynamic, autotune
+
+    def build(self, row, folder):
+        batch, length = ("batch", "seq") if self.dynamic else (row.batch, row.length)
+        dims = {"batch": {"max": max(row.batch, 64), "tune": [row.batch]}}
+        inputs = {"images": {"dtype": "float32", "shape": [batch, 3, 224, 224]}}
+        if row.model in models.TEXT:
+            dims["seq"] = {"max": max(row.length, 512), "tune": [row.length]}
+            inputs = {
+                "input_ids": {"dtype": "int64", "shape": [batch, length], "range": [0, models.VOCABULARY]},
+                "attention_mask": {"dtype": "int64", "shape": [batch, length]},
+            }
+        recipe = {
+            "name": row.model,
+            "model": {"python": f"{models.__file__}:make", "args": {"name": row.model}},
+            **({"dims": dims} if self.dynamic else {}),
+            "inputs": inputs,
+            "precision": row.precision,
+            "target": row.device if row.device == "cuda" else {"arch": "cpu", "threads": row.threads},
+            "autotune": self.autotune,
+        }
+        (folder / "recipe.yaml").write_text(json.dumps(recipe))
+        buildtool.build(folder / "recipe.yaml", output=folder / "dist", build_dir=folder / "build")
+
+    def open(self, row, folder):
+        return buildtool.load(
+            folder / "dist" / f"{row.model}-0.1.0", threads=row.threads if row.device == "cpu" else None
+        )
+
+    def load(self, row, folder, model):
+        compiled, inputs = self.open(row, folder), row.inputs()
+        return lambda: compiled(*inputs)["output_0"]
+
+
+class AotInductor:
+    """With frozen weights, and on a GPU replayed in a CUDA graph."""
+
+    precisions = tuple(DTYPES)
+
+    def __init__(self, **options):
+        self.options = {"freezing": True, **options}
+
+    def build(self, row, folder):
+        from torch._inductor import aoti_compile_and_package
+
+        program = torch.export.export(row.cast(models.make(row.model)), row.inputs(cast=True))
+        aoti_compile_and_package(program, package_path=str(folder / "model.pt2"), inductor_configs=dict(self.options))
+
+    def load(self, row, folder, model):
+        on_gpu, inputs = row.device == "cuda", list(row.inputs(cast=True))
+        runner = torch._C._aoti.AOTIModelPackageLoader(str(folder / "model.pt2"), "model", on_gpu, 1, -1)
+        if not on_gpu:
+            return lambda: runner.run(inputs)[0]
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                runner.run(inputs)
+        with torch.cuda.graph(graph, stream=stream):
+            output = runner.run(inputs)[0]
+
+        def replay(_alive=(runner, inputs)):
+            graph.replay()
+            return output
+
+        return replay
+
+
+class OnnxRuntime:
+    precisions = ("fp32",)
+
+    def build(self, row, folder):
+        torch.onnx.export(models.make(row.model), row.inputs(), folder / "model.onnx", verbose=False)
+
+    def load(self, row, folder, model):
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = row.threads
+        session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+        feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), row.inputs(), strict=True)}
+        return lambda: session.run(None, feed)[0]
+
+
+class OpenVino(OnnxRuntime):
+    precisions = ("fp32", "bf16")
+
+    def load(self, row, folder, model):
+        sys.modules["openvino_telemetry"] = None  # which makes OpenVINO use its silent stub
+        import openvino
+
+        settings = {
+            "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[row.precision],
+            "INFERENCE_NUM_THREADS": row.threads,
+            "PERFORMANCE_HINT": "LATENCY",
+            "ENABLE_CPU_PINNING": False,  # or it would leave the other contenders one core
+        }
+        request = openvino.Core().compile_model(Path(folder, "model.onnx"), "CPU", settings).create_infer_request()
+        inputs = [x.numpy() for x in row.inputs()]
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+CONTENDERS = {
+    "buildtool": Buildtool(),
+    "dynamic": Buildtool(dynamic=True),
+    "untuned": Buildtool(autotune="off"),
+    "eager": Eager(),
+    "aotinductor": AotInductor(),
+    "aotinductor-max": AotInductor(max_autotune=True),
+    "onnxruntime": OnnxRuntime(),
+    "openvino": OpenVino(),
+}

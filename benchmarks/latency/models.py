@@ -1,0 +1,60 @@
+"""The benchmark's architectures at full size, with seeded random weights, so that no hub is needed."""
+
+import torch
+
+from buildtool.compiler.frontend.weights import perturb
+
+TEXT = ("minilm", "distilbert", "bert", "gpt2")
+IMAGES = ("resnet50", "vit")
+VOCABULARY = 30000
+
+
+class Text(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, input_ids, attention_mask):
+        return self.network(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+class Images(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, images):
+        result = self.network(images)
+        return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def make(name):
+    torch.manual_seed(0)
+    model = (Text if name in TEXT else Images)(_network(name)).eval().requires_grad_(False)
+    perturb(model)
+    return model
+
+
+def _network(name):
+    if name == "resnet50":
+        import timm
+
+        return timm.create_model("resnet50")
+    import transformers as hf
+
+    if name == "vit":
+        return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
+    if name == "gpt2":
+        return hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
+    if name == "distilbert":
+        return hf.DistilBertForSequenceClassification(hf.DistilBertConfig())
+    small = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6} if name == "minilm" else {}
+    return hf.BertModel(hf.BertConfig(use_cache=False, **small), add_pooling_layer=False)
+
+
+def inputs(name, batch, length):
+    generator = torch.Generator().manual_seed(1)
+    if name in IMAGES:
+        return (torch.randn(batch, 3, 224, 224, generator=generator),)
+    ids = torch.randint(0, VOCABULARY, (batch, length), generator=generator)
+    return ids, torch.ones_like(ids)

@@ -1,0 +1,136 @@
+"""Times buildtool beside its peers, taking turns in one process.
+
+    python benchmarks/latency/run.py bert:fp32 resnet50:bf16:8 --with buildtool eager onnxruntime
+    python benchmarks/latency/run.py bert:bf16:32 --device cuda --with buildtool aotinductor --jobs 4
+
+A row is MODEL:PRECISION[:BATCH[:LENGTH]]. A time is the median latency of a call from Python; on a GPU the inputs are
+on the device and each call is synchronised. Every output is compared with eager in float32.
+"""
+
+import argparse
+import collections
+import functools
+import json
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+import models
+import torch
+from contenders import CONTENDERS, Buildtool, Row
+
+ROUNDS = 5
+SETTLING_SECONDS = 0.05  # the last contender's threads may still be spinning
+
+
+def build(name, row, folder):
+    """Peers are built once. buildtool decides for itself what is current."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(CONTENDERS[name], Buildtool) or not (folder / "built").exists():
+        torch.set_num_threads(row.threads)
+        start = time.perf_counter()
+        with torch.no_grad():
+            CONTENDERS[name].build(row, folder)
+        (folder / "built").touch()
+        print(f"built {row.label} with {name} in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def relative_error(found, expected):
+    found = torch.as_tensor(found).to(expected.device, torch.float32)
+    return float((found - expected).norm() / expected.norm())
+
+
+def measure(calls, device, seconds):
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    samples = collections.defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            warm = time.perf_counter() + (SETTLING_SECONDS if device == "cpu" else 0.005)
+            while time.perf_counter() < warm:
+                call()
+                wait()
+            end = (now := time.perf_counter()) + seconds / ROUNDS
+            while now < end:
+                call()
+                wait()
+                samples[name].append(-now + (now := time.perf_counter()))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_profile(row, folder, name):
+    entry = CONTENDERS[name].open(row, folder).entries["forward"]
+    arguments = {port.name: x for port, x in zip(entry.inputs, row.inputs(), strict=True)}
+    runs = [entry.profile(**arguments) for _ in range(7)]
+    kernels = collections.defaultdict(list)
+    for launch in zip(*runs, strict=True):
+        kernels[launch[0][0]].append(statistics.median(seconds for _, seconds in launch))
+    for kernel, times in sorted(kernels.items(), key=lambda item: -sum(item[1])):
+        print(f"    {1e6 * sum(times):10.1f} us = {len(times):3} x {1e6 * statistics.mean(times):8.1f}  {kernel}")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="+")
+    parser.add_argument("--with", dest="contenders", nargs="+", choices=CONTENDERS, default=["buildtool", "eager"])
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning on a CPU")
+    parser.add_argument("--seconds", type=float, default=2.0, help="of timing, for each contender and row")
+    parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks"))
+    parser.add_argument("--build-only", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="also print the first contender's time per kernel")
+    parser.add_argument("--json", type=Path, help="append each row's results to this file")
+    return parser.parse_args()
+
+
+@torch.no_grad()
+def main():
+    options = parse_arguments()
+    rows = []
+    for text in options.rows:
+        model, precision, *sizes = text.split(":")
+        batch, length = [*map(int, sizes), *(1, 128)[len(sizes) :]]
+        rows.append(Row(model, precision, batch, length, options.device, options.threads))
+    folders = {
+        (name, row): options.folder.resolve() / row.device / row.label / name
+        for name in options.contenders
+        for row in rows
+        if row.precision in CONTENDERS[name].precisions
+    }
+    failed = False
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        builds = {pool.submit(build, *key, folder): key for key, folder in folders.items() if key[0] != "eager"}
+        for done in as_completed(builds):
+            if done.exception():
+                name, row = builds[done]
+                print(f"{row.label} failed to build with {name}: {done.exception()}", flush=True)
+                del folders[name, row]
+                failed = True
+
+    torch.set_num_threads(options.threads)
+    torch.backends.cudnn.allow_tf32 = False
+    make = functools.lru_cache(1)(models.make)
+    for row in [] if options.build_only else rows:
+        model = make(row.model).to(row.device)
+        expected = model(*row.inputs())
+        calls = {name: CONTENDERS[name].load(row, at, model) for (name, other), at in folders.items() if other == row}
+        errors = {name: relative_error(call(), expected) for name, call in calls.items()}
+        times = measure(calls, row.device, options.seconds)
+        for name, seconds in times.items():
+            ratio = seconds / next(iter(times.values()))
+            print(
+                f"{row.label:26} {name:16} {1e3 * seconds:9.3f} ms {ratio:6.2f}x   error {errors[name]:.1e}", flush=True
+            )
+        if options.profile and (key := (options.contenders[0], row)) in folders:
+            print_profile(row, folders[key], key[0])
+        if options.json:
+            with options.json.open("a") as results:
+                print(json.dumps({"row": row.label, "seconds": times, "errors": errors}), file=results)
+    return failed
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
