@@ -68,7 +68,7 @@ def _chart(rows: Iterable[tuple[str, Sequence[_Markup], str]]) -> _Markup:
     cells = [
         cell
         for label, bars, figure in rows
-        for cell in (_tag("div", label, title=label), _tag("div", *bars, class_="track"), _tag("div", figure))
+        for cell in (_tag("div", label), _tag("div", *bars, class_="track"), _tag("div", figure))
     ]
     return _tag("div", *cells, class_="chart")
 
@@ -114,7 +114,7 @@ def _memory(manifest: dict[str, Any]) -> Iterable[_Markup]:
     largest = max(size for _, size in parts) or 1
     yield _chart((part, [_bar(size / largest, "other")], byte_count(size)) for part, size in parts)
     for entry in manifest["entries"]:
-        if slots := entry.get("arena"):
+        if slots := entry["arena"]:
             steps = len(entry["launches"])
             yield _tag("h3", f"The workspace of {entry['name']}")
             yield _tag(
@@ -140,7 +140,10 @@ def _tuning(manifest: dict[str, Any]) -> Iterable[_Markup]:
         if chosen:
             yield _tag("h3", f"Configurations chosen at {settings_text(point) or 'the fixed shapes'}")
             most = max(chosen.values())
-            yield _chart((text, [_bar(count / most)], f"{count} kernel(s)") for text, count in chosen.most_common())
+            yield _chart(
+                (text, [_bar(count / most)], f"{count} kernel{'s' * (count > 1)}")
+                for text, count in chosen.most_common()
+            )
     modules: dict[str, dict[str, None]] = {}
     for entry in manifest["entries"]:
         for launch in entry["launches"]:

@@ -21,8 +21,12 @@ def facts(manifest: dict[str, Any]) -> list[tuple[str, str]]:
         ("requires", ", ".join(requirements)),
         ("tuning", "timed on the target" if manifest["tuning"]["timed"] else "not timed: the cost model's choices"),
         ("verified", ("yes" if accuracy["verified"] else "no") + note),
-        ("built with", ", ".join(f"{tool} {version}" for tool, version in manifest["built_with"].items())),
+        ("built with", ", ".join(_tool(*item) for item in manifest["built_with"].items())),
     ]
+
+
+def _tool(name: str, version: str) -> str:
+    return version if name == "cc" else f"{name} {version}"  # a compiler's version line names it already
 
 
 def signature(entry: dict[str, Any]) -> list[tuple[str, str, str]]:

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.errors import Error
@@ -19,6 +19,9 @@ from buildtool.tasks.lower import read_ir
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.task import Call, Found, Job, Run, Task
 from buildtool.tasks.tools import SOURCE
+
+if TYPE_CHECKING:
+    from buildtool.compiler.ir.program import Entry
 
 LOCKED_OUTPUTS = {"library": "library.so", "header": "header.h", "weights": "archive.safetensors"}
 _PARTS = LOCKED_OUTPUTS | {"reference": "reference.safetensors"}
@@ -200,7 +203,24 @@ def _link(job: Job, name: str, version: str, threads: int | None, alignment: int
         workshop=job.workshop(cc),
     )
     (job.out / "header.h").write_text(driver.header(name), encoding="utf-8")
-    (job.out / "description.json").write_text(json.dumps(driver.describe(main, tuning)))
+    description = driver.describe(main, tuning)
+    for fields, entry in zip(description["entries"], main.entries, strict=True):
+        fields["arena"] = _memory_plan(entry, {dim.name: dim.high for dim in main.dims})
+    (job.out / "description.json").write_text(json.dumps(description))
+
+
+def _memory_plan(entry: Entry, sizes: dict[str, int]) -> list[dict[str, Any]]:
+    lives: dict[str, list[int]] = {}
+    for position, launch in enumerate(entry.launches):
+        for name in launch.arguments:
+            lives.setdefault(name, [position, position])[1] = position
+    return [
+        {
+            "max_bytes": max(entry.buffer[name].bytes.at(sizes) for name in slot),
+            "lives": sorted(lives[name] for name in slot if name in lives),
+        }
+        for slot in entry.slots
+    ]
 
 
 def _measure_eager(job: Job, request: ExportRequest, root: Path | None, precision: str) -> Found:

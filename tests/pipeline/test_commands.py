@@ -188,6 +188,7 @@ def test_versions_that_allow_a_break(old, new, needed):
 def test_report_is_one_page_on_which_names_stay_text(built):
     page = (built.folder / built.cli("report", built.path, "--seconds", 0.01).out.strip()).read_text()
     assert "spends" in page
+    assert 'class="bar life"' in page, "the hidden layer's buffer is in the memory plan"
     assert all(kernel["name"] in page for kernel in manifest.read(built.path)["kernels"])
 
     name = '"><script src=x></script>@body@'

@@ -73,13 +73,18 @@ def test_a_stopped_build_leaves_no_process_and_loses_nothing(project, stop):
 
 
 def test_builds_killed_at_random_publish_a_whole_package_or_none(project):
-    variants = [(), ("target.threads=1", "package.alignment=256")]
-    packages = [tree(project.package(*settings)) for settings in variants]
-    package, chooser = project.package(), random.Random(0)
-    for stage in ("autotune", "constant-fold", "(link)", "(publish)", "(publish)"):
-        build = project.start("build", "recipe.yaml", *(f"--set={setting}" for setting in variants[1]))
-        next(line for line in build.stderr if stage in line)
-        time.sleep(chooser.uniform(0, 0.3))
+    """BUILDTOOL_TEST_KILLS=100 makes this the long run, in which some edits reach back to export."""
+    kills, chooser = int(os.environ.get("BUILDTOOL_TEST_KILLS", 4)), random.Random(0)
+    edits = [("target.threads=1", "package.alignment=256"), ("model.args.width=9",)]
+    packages = [tree(project.package(*settings)) for settings in ((), *edits)]
+    package = project.package()
+    for number in range(kills):
+        edit = edits[number % 10 == 9]
+        build = project.start("build", "recipe.yaml", *(f"--set={setting}" for setting in edit))
+        first_tasks = ["export", "lower"] if edit == edits[1] else ["autotune", "constant-fold", "(link)", "(publish)"]
+        task = chooser.choice(first_tasks)
+        assert any(task in line for line in build.stderr)
+        time.sleep(chooser.uniform(0, 4 if task == "export" else 0.15))
         build.kill()
         build.communicate()
         assert tree(package) in packages
@@ -144,7 +149,7 @@ def test_what_a_model_prints_stays_out_of_the_results(project):
 def test_a_crashing_compiler_is_reported_and_the_next_build_recovers(project):
     slow_compiler(project)
     project.write("crash", "")
-    with pytest.raises(buildtool.Error, match="mycc"):
+    with pytest.raises(buildtool.Error, match="C compiler was killed by signal 11"):
         project.build()
     (project.folder / "crash").unlink()
     assert "export" not in tasks_that_ran(project.build())

@@ -105,10 +105,11 @@ def test_a_changed_layer_is_the_only_one_tuned_and_compiled_again(project):
         return kernels, {json.loads(file.read_text())["kernel"] for file in tuned}, compiled
 
     project.set(autotune=None, model={"python": "model.py:Net", "args": {"width": 53}})
+    project.edit("model.py", "width, 3", "width, 67")
     kernels, tuned, compiled = newly_cached()
     assert len(kernels) == 2
     assert kernels == tuned == compiled
-    project.edit("model.py", "width, 3", "width, 7")
+    project.edit("model.py", "width, 67", "width, 99")
     _, tuned, compiled = newly_cached()
     assert len(tuned) == 1
     assert compiled == tuned

@@ -114,6 +114,20 @@ def test_a_locked_build_elsewhere_gives_the_same_bytes_and_needs_no_hardware(loc
     assert fields["tuning"]["timed"]
 
 
+def test_a_gpu_package_is_reproducible_too(project, tmp_path_factory, monkeypatch):
+    project.set(target="sm_90", precision="bf16")
+    original = project.package(write_lock=True)
+    fields = manifest.read(original)
+    assert int(fields["requires"]["driver"]) >= 525
+    assert "triton" in fields["built_with"]
+    library = (original / "libtiny.so.1.0.0").read_bytes()
+    assert bytes(project.folder.parent) not in library
+    assert os.fsencode(sys.prefix) not in library
+    other = checkout_of(project, tmp_path_factory.mktemp("other"))
+    monkeypatch.setenv("BUILDTOOL_CACHE_DIR", str(other.folder / "empty"))
+    assert (other.package(locked=True) / "libtiny.so.1.0.0").read_bytes() == library
+
+
 def test_a_locked_build_names_any_drift(locked):
     def drift(*settings):
         with pytest.raises(buildtool.Error) as caught:

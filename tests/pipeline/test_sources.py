@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from support import statuses
 
 import buildtool
-from buildtool.compiler.frontend import weights
+from buildtool.compiler.frontend import hub, weights
 from buildtool.package import manifest
 from buildtool.reference import read_cases
 
@@ -198,6 +199,25 @@ def test_entries_share_state(project):
     model = buildtool.load(package)
     model.entries["add"](torch.ones(3, 4))
     assert model.entries["peek"](torch.ones(1, 4))["output_0"].tolist() == [[4.0] * 4]
+
+
+def test_names_from_the_model_stay_text(project):
+    name = "é \"*/ \\ %s ??/ \n#error'; ../x"
+    project.forward(
+        "x",
+        f"return {{{name!r}: self.parts[{name.replace('.', '')!r}](x)}}",
+        f"self.parts = nn.ModuleDict({{{name.replace('.', '')!r}: nn.Linear(4, 3)}})",
+    )
+    project.set(outputs=None)
+    x = torch.ones(2, 4)
+    torch.testing.assert_close(project.load()(x), project.eager()(x))
+    assert project.build("target=sm_90").ok
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(buildtool.Error, match="install buildtool with its 'timm' extra"):
+        hub.require_timm_model("resnet50")
 
 
 def test_samples_join_the_reference_cases(project):

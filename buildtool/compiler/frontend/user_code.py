@@ -14,8 +14,10 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import torch
+
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_INSTALLED = tuple(f"{folder}/" for folder in (*_LIBRARY_FOLDERS, Path(__file__).parents[2]))
+_INSTALLED = tuple(f"{folder}/" for folder in (*_LIBRARY_FOLDERS, *torch.__path__, Path(__file__).parents[2]))
 
 
 class ImportRecorder:
@@ -68,7 +70,8 @@ class ImportRecorder:
 
 def _is_installed(file: str) -> bool:
     # Torch and transformers import code that they generate or download; it is theirs, and their versions stand for it.
-    return file.startswith(_INSTALLED) or "/transformers_modules/" in file or file.endswith("_non_scriptable.py")
+    is_generated = "/transformers_modules/" in file or file.endswith("_non_scriptable.py")
+    return is_generated or file.startswith(_INSTALLED) or "/site-packages/" in file
 
 
 class _RecordingLoader(importlib.machinery.SourceFileLoader):
