@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 
 def suggestion(word: str, choices: Iterable[str], noun: str = "choices") -> str:
@@ -31,9 +32,12 @@ def byte_count(count: float) -> str:
     return f"{count:.2f} GiB"
 
 
-def os_failure(error: OSError) -> str:
+def os_failure(error: OSError, folder: Path | None = None) -> str:
+    """`folder` is where the work was going on, since a write that fails does not name its file."""
     cause = error.strerror or str(error)
-    return f"{shown(error.filename)}: {cause}" if isinstance(error.filename, str | os.PathLike) else cause
+    if isinstance(error.filename, str | os.PathLike):
+        return f"{shown(error.filename)}: {cause}"
+    return f"{cause}, while working in {shown(folder)}" if folder else cause
 
 
 def duration(seconds: float) -> str:

@@ -115,6 +115,9 @@ def build(
                 spare_cache = folders.recipe_folder(build_folder, "cache", build_folder)
                 runner.cache = folders.usable_cache(spare_cache, progress.say)
                 runner.run(selected)
+                for plan in plans:
+                    for path in published_paths(plan.planner).values():
+                        folders.sweep_beside(path)
             _collect(plans, tasks, runner, until, result)
             if write_lock and result.ok and len(result.packages) == len(wanted):
                 for file in dict.fromkeys(recipe.file for recipe in wanted):

@@ -135,13 +135,35 @@ def _beside(new: Path, place: Path) -> Iterator[Path]:
     if new.parent == place.parent:
         yield new
         return
-    # One level down, so that nothing which looks for packages takes it for one.
-    holder = place.with_name(f".{place.name}.incoming")
-    descriptor = _lock_folder(holder)
+    with _holder(place) as holder:
+        try:
+            near = shutil.move(new, holder / uuid.uuid4().hex[:8])
+        except shutil.Error as failures:  # one for each file, and all with the same cause
+            cause = re.sub(r"^\[Errno \d+\] |: '.*", "", failures.args[0][0][2])
+            raise Error(f"cannot write {shown(place)}: {cause}") from None
+        yield Path(near)
+
+
+def sweep_beside(place: Path) -> None:
+    """Removes what a build that was killed while publishing `place` left next to it."""
+    with contextlib.suppress(OSError):
+        if _holder_of(place).exists():
+            with _holder(place):
+                pass
+
+
+def _holder_of(place: Path) -> Path:
+    # Hidden, so that nothing which looks for packages takes its contents for one.
+    return place.with_name(f".{place.name}.incoming")
+
+
+@contextlib.contextmanager
+def _holder(place: Path) -> Iterator[Path]:
+    descriptor = _lock_folder(_holder_of(place))
     try:
-        yield Path(shutil.move(new, holder / uuid.uuid4().hex[:8]))
+        yield _holder_of(place)
     finally:
-        shutil.rmtree(holder, ignore_errors=True)  # with whatever a killed build left in it
+        shutil.rmtree(_holder_of(place), ignore_errors=True)
         os.close(descriptor)
 
 

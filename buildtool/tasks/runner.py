@@ -120,7 +120,7 @@ class TaskRunner:
             except Error as error:
                 status, failure = "failed", str(error)
             except OSError as error:
-                status, failure = "failed", os_failure(error)
+                status, failure = "failed", os_failure(error, subject.folder.parent)
             except Exception as error:
                 status, failure = "failed", f"this is a fault in buildtool; please report it: {error!r}"
             self._record(subject, status, reason, time.monotonic() - start, failure)

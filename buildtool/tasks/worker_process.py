@@ -111,7 +111,7 @@ def _run(order: Order, connection: Connection) -> NoReturn:
     except Error as error:
         send("error", str(error))
     except OSError as error:
-        send("error", os_failure(error))
+        send("error", os_failure(error, order.out.parent))
     except MemoryError:
         send("error", "out of memory")
     except BaseException:

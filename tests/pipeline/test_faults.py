@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import resource
+import shutil
 import signal
 import threading
 import time
@@ -192,6 +193,24 @@ def test_damaged_local_caches_cost_only_time(project, monkeypatch):
     for file in (*damaged, project.folder / ".buildtool" / folders.DIGESTS):
         file.write_bytes(b"\x7fELF damaged")
     project.assert_matches_eager(buildtool.load(project.package(force=True)))
+
+
+def test_a_full_output_disk_is_named_and_the_old_package_stays(tmp_path, monkeypatch):
+    for folder in ("new", "dist/package"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "file").write_text(folder)
+
+    def fail(code):
+        def operation(*_, **__):
+            raise OSError(code, os.strerror(code), "file")
+
+        return operation
+
+    monkeypatch.setattr(os, "rename", fail(errno.EXDEV))
+    monkeypatch.setattr(shutil, "copyfile", fail(errno.ENOSPC))
+    with pytest.raises(buildtool.Error, match=r"cannot write .*dist/package: No space left on device$"):
+        folders.replace_folder(tmp_path / "new", tmp_path / "dist/package")
+    assert tree(tmp_path / "dist") == {"package/file": b"dist/package"}
 
 
 def test_clean_removes_only_what_builds_made(project):

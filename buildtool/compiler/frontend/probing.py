@@ -51,8 +51,9 @@ def describe_huggingface(place: str, inputs: Fields) -> Fields:
     model = {"huggingface": place, "class": saved_by or "AutoModel"}
     if is_folder and not any(file.suffix in (".safetensors", ".bin") for file in Path(place).iterdir()):
         model["weights"] = "random"
+    limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_target_positions"))
+    positions = next(filter(None, limits), _LONGEST_TEXT)
     # Some text models reserve the first two positions.
-    positions = getattr(config, "max_position_embeddings", None) or _LONGEST_TEXT
     longest = min(_LONGEST_TEXT, positions - 2 if positions % 8 == 2 else positions)
     text = {"max": longest, "tune": [min(128, longest)]}
     return _recipe(model, inputs or _transformers_inputs(kind, config), {"seq": text, "target_seq": text})
