@@ -81,7 +81,8 @@ def assemble(folder: Path, identity: Identity, parts: dict[str, Path]) -> None:
     for role, name in identity.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         # A copy, not a link: damage to a published file must not reach the build folder.
-        (shutil.copy if role == "library" else shutil.copyfile)(parts[role], folder / name)
+        shutil.copyfile(parts[role], folder / name)
+    (folder / identity.files["library"]).chmod(0o755)
     for name, target in identity.links.items():
         (folder / name).symlink_to(target)
     fields = {

@@ -51,11 +51,10 @@ class Cluster:
             job.progress("running on the cluster", 0, 0)
             future = self._client.submit(_work, call, inputs, bool(task.times_on), workers=workers, pure=False)
             outputs = self._outcome(future, workers)
-        for name, (content, mode) in outputs.items():
+        for name, content in outputs.items():
             (job.out / Path(name).name).write_bytes(content)
-            (job.out / Path(name).name).chmod(mode & 0o777)
 
-    def _outcome(self, future: Any, workers: list[str]) -> dict[str, tuple[bytes, int]] | None:
+    def _outcome(self, future: Any, workers: list[str]) -> dict[str, bytes] | None:
         """None if all of `workers` are gone. While any is left, Dask itself moves the task on from a dead one."""
         while True:
             try:
@@ -102,7 +101,7 @@ def _describe_worker(cc: tuple[str, ...]) -> dict[str, Any]:
     return {"tools": versions, "targets": [name for name, t in TARGETS.items() if host.why_not_runnable(t) is None]}
 
 
-def _work(call: Call, inputs: dict[str, bytes], times: bool) -> dict[str, tuple[bytes, int]]:
+def _work(call: Call, inputs: dict[str, bytes], times: bool) -> dict[str, bytes]:
     """Runs on a Dask worker."""
     with tempfile.TemporaryDirectory(prefix="buildtool-") as name, contextlib.closing(Workers()) as workers:
         scratch = Path(name)
@@ -115,4 +114,4 @@ def _work(call: Call, inputs: dict[str, bytes], times: bool) -> dict[str, tuple[
         with (cache / "timing.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX if times else fcntl.LOCK_SH)
             workers.call(call, Job(paths, scratch / "out", cache, 1, lambda *_: None, print), scratch / "log")
-        return {file.name: (file.read_bytes(), file.stat().st_mode) for file in (scratch / "out").iterdir()}
+        return {file.name: file.read_bytes() for file in (scratch / "out").iterdir()}

@@ -125,6 +125,16 @@ def test_two_builds_at_once_both_succeed(project):
     project.assert_matches_eager(buildtool.load(project.folder / "dist/tiny-1.0.0"))
 
 
+def test_two_builds_that_share_their_caches_and_output_both_succeed(project):
+    project.build(until="export", cache="shared")
+    builds = [project.start("build", "recipe.yaml", "--cache", "shared", "--build-dir", name) for name in "ab"]
+    reports = [build.communicate()[1] for build in builds]
+    assert [build.returncode for build in builds] == [0, 0]
+    assert not any("warning" in report for report in reports)
+    assert project.cli("verify", "dist/tiny-1.0.0").status == 0
+    assert tasks_that_ran(project.build(cache="shared")) == {"publish"}
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [

@@ -10,11 +10,15 @@ import subprocess
 import sys
 import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
 from support import Project, statuses, tasks_that_ran, tree
 
+from buildtool import host
 from buildtool.package import manifest
+from buildtool.targets import TARGETS
+from buildtool.tasks.cluster import Cluster
 
 EXPENSIVE = ("export", "lower", "autotune", "constant-fold", "link")
 
@@ -154,6 +158,10 @@ def test_a_cluster_survives_the_death_of_a_worker(project):
         with distributed.Client(scheduler_file=contact[1]) as client:
             client.wait_for_workers(2, timeout=120)
             package = project.package(scheduler=client.scheduler.address)
+            with contextlib.closing(Cluster(client.scheduler.address)) as cluster:
+                for name, target in TARGETS.items():
+                    timing = SimpleNamespace(remote_cc=("cc",), times_on=name)
+                    assert cluster.takes(timing) == (host.why_not_runnable(target) is None)
         assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
     assert set((folder / "compiled-on").read_text().split()) == {"one", "two"}
     assert manifest.read(package)["tuning"]["timed"]

@@ -77,7 +77,7 @@ def test_hub_code_runs_only_when_trusted(project):
 
 
 def test_a_hub_revision_is_resolved_once(project, monkeypatch):
-    """The hub is a closed port, and its local cache holds one model."""
+    """The hub is offline, and its local cache holds one model."""
     repository = project.folder / "hub/models--team--bert"
     commits = ["a" * 40, "b" * 40]
     for commit in commits:
