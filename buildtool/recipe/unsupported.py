@@ -27,8 +27,8 @@ FIELDS = (
 VALUES = {
     "autotune.effort": ("exhaustive",),
     "constant_folding": ("load", "off"),
-    "precision.default": ("amp", "int8", "fp8"),
-    "target.arch": ("x86-64-v4-amx", "aarch64", "gfx90a", "gfx942"),
+    "precision.default": ("fp8",),
+    "target.arch": ("gfx90a", "gfx942"),
 }
 
 

@@ -130,7 +130,18 @@ def assert_as_good_as_eager(found, model, inputs, precision):
     """The contract's gate: no worse than 1e-4, or than three times eager's own error at that precision."""
     exact = eager(model, *inputs)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
-    rough = eager(copy.deepcopy(model).to(dtype), *(x.to(dtype) if x.is_floating_point() else x for x in inputs))
+    narrow = copy.deepcopy(model).to(dtype)
+    for layer in narrow.modules() if precision == "int8" else ():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = in_eight_bits(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, given: in_eight_bits(given[0]))
+    with torch.autocast("cpu", enabled=precision == "amp"):
+        rough = eager(narrow, *(x.to(dtype) if x.is_floating_point() else x for x in inputs))
     for mine, truth, theirs in zip(found, exact, rough, strict=True):
         assert (mine.shape, mine.dtype) == (truth.shape, truth.dtype)
         assert error(mine, truth) <= max(1e-4, 3 * error(theirs, truth))
+
+
+def in_eight_bits(rows):
+    scale = rows.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return (rows / scale).round() * scale

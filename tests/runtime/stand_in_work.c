@@ -194,7 +194,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType dtype, cuu
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     MAY_FAIL;
-    uint64_t element = dtype == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 4, swizzle_bytes = swizzle ? 16u << swizzle : 0;
+    uint64_t element = 1u << dtype, swizzle_bytes = swizzle ? 16u << swizzle : 0;
     REQUIRE((uintptr_t)map % 64 == 0 && (uintptr_t)base % 16 == 0 && rank == 2 && strides[0] % 16 == 0 && extents[0] &&
             extents[1]);
     REQUIRE(box[0] - 1 < 256 && box[1] - 1 < 256 && box[0] * element % 16 == 0 &&

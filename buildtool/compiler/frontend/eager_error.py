@@ -20,7 +20,7 @@ from buildtool.reference import Case, Errors, pooled_errors
 aten = torch.ops.aten
 
 # The references are fp32, so fp32's own error shows against fp64.
-_DTYPES = {"fp32": torch.float64, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -33,7 +33,6 @@ def eager_errors(
     progress: Callable[[str, int, int], None],
 ) -> Errors:
     """Casts `model` in place."""
-    dtype = _DTYPES[precision]
 
     def measure(input_dtype: torch.dtype, setting: Any) -> Errors:
         eager = EagerModel(model, entries)
@@ -45,7 +44,7 @@ def eager_errors(
                 eager.reset()
             inputs = {name: to_torch(tensor) for name, tensor in case.tensors().items()}
             inputs = {name: t.to(input_dtype) if t.dtype == torch.float32 else t for name, t in inputs.items()}
-            with blamed_on_model(f"the model fails in eager at {precision}"), setting, _Products(precision):
+            with blamed_on_model(f"the model fails in eager at {precision}"), setting, _Products(precision, model):
                 return eager.run(case.entry, inputs)
 
         try:
@@ -53,15 +52,18 @@ def eager_errors(
         finally:
             eager.reset()
 
-    if precision != "tf32":
+    if precision not in _DTYPES:
+        return measure(torch.float32, contextlib.nullcontext())
+    dtype = _DTYPES[precision]
+    if precision != "amp":
         model.to(dtype)
-    try:
-        return measure(dtype, contextlib.nullcontext())
-    except CompileError:
-        if precision not in ("bf16", "fp16"):
-            raise
-    # Some models make fp32 tensors of their own and mix them with their weights, which only autocast allows.
-    model.float()
+        try:
+            return measure(dtype, contextlib.nullcontext())
+        except CompileError:
+            if precision == "fp32":
+                raise
+        # Some models make fp32 tensors of their own and mix them with their weights, which only autocast allows.
+        model.float()
     return measure(torch.float32, torch.autocast("cpu", dtype))
 
 
@@ -71,9 +73,10 @@ class _Products(TorchDispatchMode):
     Few CPUs have such hardware, and torch's fallback for the others is too slow for a build.
     """
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, model: torch.nn.Module) -> None:
         super().__init__()
         self.precision = precision
+        self._weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -85,6 +88,13 @@ class _Products(TorchDispatchMode):
             return operator(*args, **kwargs)
         if self.precision == "tf32":
             return operator(*tree_map_only(torch.Tensor, _rounded_to_tf32, args), **kwargs)
+        if self.precision == "int8":
+            *added, rows, weight = args
+            if operator.overloadpacket is aten.convolution or weight.dim() < 2 or weight.dtype != torch.float32:
+                return operator(*args, **kwargs)
+            if weight.untyped_storage().data_ptr() in self._weights:
+                rows, weight = _rounded_to_int8(rows, -1), _rounded_to_int8(weight, -2)
+            return operator(*added, rows, weight, **kwargs)
         dtype = _DTYPES[self.precision]
         if not any(isinstance(operand, torch.Tensor) and operand.dtype == dtype for operand in args):
             return operator(*args, **kwargs)
@@ -97,3 +107,10 @@ def _rounded_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     # Tensor cores drop the low 13 bits of the significand.
     return (tensor.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
+def _rounded_to_int8(tensor: torch.Tensor, depth: int) -> torch.Tensor:
+    if not tensor.numel():
+        return tensor
+    scale = tensor.abs().amax(depth, keepdim=True).clamp_min(1e-30) / 127
+    return (tensor / scale).round() * scale

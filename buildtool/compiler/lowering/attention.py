@@ -14,7 +14,8 @@ def lower_attention(context: Context, node: Node, attend: Attend) -> None:
     names = ("batch", "head", "row", "column", "key", "depth")
     extents = (*node.shape, *attend.key.shape[2:])
     axes = batch, head, row, column, key_axis, depth = tuple(map(Axis, names, extents))
-    dtype = context.storage[node.name]
+    operands = choose_operands(context, node, depth.extent)
+    dtype = operands.right
     query, key, value = (context.operand(x, dtype, even=[2]) for x in (attend.query, attend.key, attend.value))
     product = Slot("product", (batch, head, row, key_axis))
     score = replace_terms(attend.score(batch, head, row, key_axis), {Slot("product", ()): product})
@@ -23,8 +24,7 @@ def lower_attention(context: Context, node: Node, attend: Attend) -> None:
     result = result_slot(batch, head, row, column)
     store = Store(node.name, tuple(axis.index for axis in axes[:4]), cast(result, node.dtype), TRUE, "set")
     loads = query(batch, head, row, depth), key(batch, head, key_axis, depth), value(batch, head, key_axis, column)
-    arithmetic = choose_operands(context, node, depth.extent).arithmetic
     context.anchor(
         node,
-        Attention(*axes, *loads, score, key_axis.extent, attend.zero_masked_rows, arithmetic, (store,)),  # type: ignore[call-arg, arg-type]
+        Attention(*axes, *loads, score, key_axis.extent, attend.zero_masked_rows, operands.arithmetic, (store,)),  # type: ignore[call-arg, arg-type]
     )

@@ -9,6 +9,7 @@ from buildtool.compiler.ir.index import ONE, Index, IndexLike, as_index, ceil_di
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, guarded, inside, load, where
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.products import choose_operands, contract, contraction_axes, suits_tiles, summed
+from buildtool.compiler.lowering.winograd import lower_by_winograd, winograd_scheme
 from buildtool.targets import CpuTarget
 
 _FEW_CHANNELS = 16
@@ -25,7 +26,9 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
         return
     context.allocate(node, _channels_last(node))
     few = convolution.groups == 1 and inputs.bounds[1] < _FEW_CHANNELS and not product([inputs, *window]).symbols
-    if not few or set(convolution.dilation) != {1} or product(window) is ONE:
+    if scheme := winograd_scheme(context, node, convolution):
+        lower_by_winograd(context, node, convolution, scheme)
+    elif not few or set(convolution.dilation) != {1} or product(window) is ONE:
         _lower_by_taps(context, node, convolution)
     elif tuple(window) == tuple(map(as_index, convolution.stride)):
         _lower_by_patches(context, node, convolution)
@@ -89,7 +92,7 @@ def _lower_by_rows(context: Context, node: Node, convolution: Convolution) -> No
     stride, width = convolution.stride, window[-1].bounds[1]
     on_cpu = isinstance(context.options.target, CpuTarget)
     # A GPU wants each window on a 16-byte boundary; 16-bit products take the depth in pairs.
-    boundary, pair = 1 if on_cpu else 8, 1 if context.storage[node.name] == "float32" else 2
+    boundary, pair = 1 if on_cpu else 8, 1 if choose_operands(context, node, as_index(2)).left == "float32" else 2
     fitting = (count for count in range(inputs.bounds[1], 2 * _FEW_CHANNELS) if not count * width % pair)
     channels = next(count for count in fitting if not count * stride[-1] % boundary)
     places = (node.shape[0], *node.shape[2:])

@@ -9,22 +9,16 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Linear, MatMul, Node
 from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_index, ceil_divide, product, unflatten
 from buildtool.compiler.ir.kernel import PANEL, Contraction, Store, result_slot
-from buildtool.compiler.ir.value import (
-    TRUE,
-    Formula,
-    Load,
-    Value,
-    axes_of,
-    cast,
-    guarded,
-    inside,
-    reduce,
-    where,
-)
+from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, cast, guarded, inside, reduce, where
+from buildtool.compiler.lowering import quantised
 from buildtool.compiler.lowering.context import Context
 from buildtool.targets import CpuTarget
 
 Element = Callable[..., Value]
+
+_MATRIX_UNIT_STEPS = 16  # what one instruction takes of the depth, in steps of four bytes
+_DEEPEST_FOR_MATRIX_UNIT = 30_000  # a thread's scratch must hold 32 whole rows
+_DEEPEST_FOR_INTEGERS = 1 << 16  # a sum must fit in 32 bits
 
 
 @dataclass(frozen=True)
@@ -37,14 +31,20 @@ class Operands:
 
 
 def choose_operands(context: Context, node: Node, depth: Index) -> Operands:
-    stored, target = context.storage[node.name], context.options.target
+    precision, target = context.options.precision, context.options.target
+    stored = "bfloat16" if (precision, node.dtype) == ("amp", "float32") else context.storage[node.name]
     if not isinstance(target, CpuTarget):
-        return Operands(
-            "tf32" if stored == "float32" and context.options.precision == "tf32" else stored, stored, stored
-        )
+        return Operands("tf32" if (stored, precision) == ("float32", "tf32") else stored, stored, stored)
     if stored == "bfloat16" and target.bf16_products and depth.divisor % 2 == 0:
         return Operands(stored, stored, stored)
     return Operands("float32", "float32", stored)  # the tile widens 16-bit weights as it reads them
+
+
+def _integer_operands(context: Context) -> Operands:
+    """VNNI multiplies unsigned by signed bytes. Older CPUs would saturate doing that, so they multiply 16-bit words."""
+    target = context.options.target
+    left = "int8" if not isinstance(target, CpuTarget) else "uint8" if target.byte_products else "int16"
+    return Operands("int8", left, "int8")
 
 
 def suits_tiles(context: Context, node: Node, *extents: Index) -> bool:
@@ -58,6 +58,21 @@ def contraction_axes(*extents: IndexLike) -> tuple[Axis, ...]:
     return tuple(Axis(name, as_index(extent)) for name, extent in zip(names, extents, strict=True))
 
 
+def uses_matrix_unit(target: CpuTarget, arithmetic: str, taps: Index, depth: Index) -> bool:
+    padded = taps * (depth + 4 * _MATRIX_UNIT_STEPS)
+    return target.matrix_unit and arithmetic != "float32" and padded.bounds[1] <= _DEEPEST_FOR_MATRIX_UNIT
+
+
+def contraction(
+    context: Context, axes: Sequence[Axis], operands: Operands, left: Value, right: Value, store: Store
+) -> Contraction:
+    """`left` is an operand already; `right` is packed here."""
+    group, row, column, tap, depth = axes
+    packed = _packed(context, Formula((group, column, tap, depth), right), operands)
+    assert isinstance(left, Load) and isinstance(packed, Load)
+    return Contraction(group, row, column, tap, depth, left, packed, operands.arithmetic, (store,))
+
+
 def contract(
     context: Context,
     node: Node,
@@ -67,32 +82,31 @@ def contract(
     right: Value,
     position: Shape,
     bias: Value | None,
+    rescale: Callable[[Value], Value] = lambda result: result,
 ) -> None:
-    """Fills the node's buffer at `position`. `left` is an operand already; `right` is packed here."""
-    group, row, column, tap, depth = axes
-    packed = _packed(context, Formula((group, column, tap, depth), right), operands)
-    assert isinstance(left, Load) and isinstance(packed, Load)
-    result: Value = result_slot(group, row, column)
+    """Fills the node's buffer at `position`."""
+    result = rescale(result_slot(*axes[:3]))
     store = Store(node.name, position, cast(result if bias is None else result + bias, node.dtype), TRUE, "set")
-    context.anchor(node, Contraction(*axes, left, packed, operands.arithmetic, (store,)))  # type: ignore[call-arg, arg-type]
+    context.anchor(node, contraction(context, axes, operands, left, right, store))
 
 
 def _packed(context: Context, right: Formula, operands: Operands) -> Value:
     group, column, tap, depth = (axis.index for axis in right.axes)
     groups, columns, taps, depths = right.shape
-    if not isinstance(context.options.target, CpuTarget):
+    target = context.options.target
+    if not isinstance(target, CpuTarget):
         plain = axes_of(right.shape)
         return context.operand(Formula(plain, right(*plain)), operands.right, None)(group, column, tap, depth)
     # Panels of columns, each whole along the depth, so that a tile of any width streams them.
-    pair = 2 if operands.arithmetic == "bfloat16" else 1
-    axes = g, panel, t, step, lane, half = axes_of(
-        (groups, ceil_divide(columns, PANEL), taps, depths // pair, PANEL, pair)
-    )
-    at = panel.index * PANEL + lane
-    real = inside(at, columns)
-    element = where(real, guarded(right(g, at, t, step.index * pair + half), real), 0)
-    packed = context.stage(Formula(axes, element), operands.right)
-    return packed(group, column // PANEL, tap, depth // pair, column % PANEL, depth % pair)
+    together = 4 // dtypes.BYTES[operands.left]
+    steps = depths // together
+    if uses_matrix_unit(target, operands.arithmetic, taps, depths):
+        steps = ceil_divide(steps, _MATRIX_UNIT_STEPS) * _MATRIX_UNIT_STEPS
+    axes = g, panel, t, step, word = axes_of((groups, ceil_divide(columns, PANEL), taps, steps, PANEL * together))
+    across, down = panel.index * PANEL + word.index // together, step.index * together + word.index % together
+    real = inside(across, columns) & inside(down, depths)
+    packed = context.stage(Formula(axes, where(real, guarded(right(g, across, t, down), real), 0)), operands.right)
+    return packed(group, column // PANEL, tap, depth // together, column % PANEL * together + depth % together)
 
 
 def summed(
@@ -115,18 +129,30 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
     x, weight, bias = linear.x, linear.weight, linear.bias
     columns, depths = weight.shape
     if not suits_tiles(context, node, depths):
-        summed(
-            context, node, (depths,), lambda *i: x(*i[:-2], i[-1]) * weight(*i[-2:]), bias and (lambda *i: bias(i[-1]))
-        )
+        biased = (lambda *i: bias(i[-1])) if bias else None
+        summed(context, node, (depths,), lambda *i: x(*i[:-2], i[-1]) * weight(*i[-2:]), biased)
         return
+    in_integers = context.options.precision == "int8" and context.is_constant(weight)
+    in_integers = in_integers and node.dtype == "float32" and depths.bounds[1] <= _DEEPEST_FOR_INTEGERS
+    depths = quantised.padded_depth(depths) if in_integers else depths
     axes = _, row, column, _, depth = contraction_axes(ONE, product(x.shape[:-1]), columns, ONE, depths)
     leading = unflatten(row, x.shape[:-1])
-    operands = choose_operands(context, node, depths)
-    left = context.operand(x, operands.left)(*leading, depth)
+    position, added = (*leading, column.index), bias(column) if bias else None
     context.allocate(node)
-    contract(
-        context, node, axes, operands, left, weight(column, depth), (*leading, column.index), bias and bias(column)
-    )
+    if not in_integers:
+        operands = choose_operands(context, node, depths)
+        left = context.operand(x, operands.left)(*leading, depth)
+        contract(context, node, axes, operands, left, weight(column, depth), position, added)
+        return
+    operands = _integer_operands(context)
+    steps, row_scales = quantised.quantise_rows(context, node, x, operands.left)
+    weight, column_scales, sums = quantised.quantise_weight(context, weight)
+
+    def rescale(result: Value) -> Value:
+        centred = result - sums(column) * quantised.UNSIGNED_ZERO if operands.left == "uint8" else result
+        return centred * column_scales(column) * row_scales(*leading)
+
+    contract(context, node, axes, operands, steps(*leading, depth), weight(column, depth), position, added, rescale)
 
 
 def lower_matmul(context: Context, node: Node, matmul: MatMul) -> None:

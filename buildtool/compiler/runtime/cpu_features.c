@@ -1,4 +1,5 @@
 /* Refuses a CPU that lacks the package's instructions. This file is baseline code, so it runs on any. */
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -6,10 +7,12 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { EAX, EBX, ECX, EDX };
 /* The registers that the operating system must be saving, as bits of XCR0. */
-enum { YMM = 0x6, ZMM = 0xe6 };
+enum { YMM = 0x6, ZMM = 0xe6, TILES = 0x60000 };
 
 static const struct {
     const char *name;
@@ -26,6 +29,8 @@ static const struct {
     {"avx512vl", 7, 0, EBX, 31, ZMM},     {"avx512_vnni", 7, 0, ECX, 11, ZMM},
     {"avx_vnni", 7, 1, EAX, 4, YMM},      {"avx512_bf16", 7, 1, EAX, 5, ZMM},
     {"lahf_lm", 0x80000001, 0, ECX, 0, 0}, {"abm", 0x80000001, 0, ECX, 5, 0},
+    {"amx_bf16", 7, 0, EDX, 22, TILES},   {"amx_tile", 7, 0, EDX, 24, TILES},
+    {"amx_int8", 7, 0, EDX, 25, TILES},
 };
 
 static int cpuid_bit(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {
@@ -48,10 +53,17 @@ static int has_feature(const char *name, unsigned saved) {
     return 0;
 }
 
+/* Linux kills a process that uses the tile registers without having asked. */
+static int may_use(const char *feature) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return strcmp(feature, "amx_tile") || !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+
 #else
 #include <sys/auxv.h>
 
 static unsigned saved_registers(void) { return 0; }
+static int may_use(const char *feature) { return feature != NULL; }
 
 static int has_feature(const char *name, unsigned saved) {
     (void)saved;
@@ -67,6 +79,11 @@ buildtool_status bt_check_cpu(buildtool_error *error) {
         size_t used = strlen(missing);
         if (!has_feature(*name, saved))
             snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *name);
+        else if (!may_use(*name))
+            return bt_fail(error, BUILDTOOL_UNSUPPORTED,
+                           "this package was built for %s, but the kernel refused this process the tile registers "
+                           "(error %d); that needs Linux 5.16, and no small alternate signal stacks",
+                           bt_the_program.target, errno);
     }
     if (!*missing) return BUILDTOOL_OK;
     return bt_fail(error, BUILDTOOL_UNSUPPORTED, "this package was built for %s, but this CPU lacks %s",

@@ -98,9 +98,15 @@ static buildtool_status attach(bt_queue *queue, buildtool_error *error) {
     BT_CU("allocate pinned memory", allocate_pinned(&flags, flag_bytes, BT_CU_MEMHOSTALLOC_DEVICEMAP));
     context->frame.flags = memset(flags, 0, flag_bytes);
 
-    if (bt_the_program.state_bytes)
-        BT_TRY(reserve(queue, &context->state, bt_the_program.state_bytes, "the state", error));
-    context->frame.state = context->state.data;
+    /* The kernels' scratch lasts as long as the state does, so one block holds both. */
+    size_t scratch_bytes = bt_the_program.gpu_scratch_bytes, lasting_bytes = scratch_bytes + bt_the_program.state_bytes;
+    if (!lasting_bytes) return BUILDTOOL_OK;
+    BT_TRY(reserve(queue, &context->state, lasting_bytes, "the state", error));
+    context->frame.gpu_scratch = context->state.data;
+    context->frame.state = (char *)context->state.data + scratch_bytes;
+    if (!scratch_bytes) return BUILDTOOL_OK;
+    BT_CU("clear the scratch memory", fill(bt_address(context->state.data), 0, scratch_bytes, stream));
+    BT_CU("clear the scratch memory", synchronise(stream));
     return BUILDTOOL_OK;
 }
 

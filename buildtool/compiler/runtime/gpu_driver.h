@@ -48,6 +48,7 @@ typedef struct CUgraphExec_st *bt_cu_executable;
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)    \
     X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                    \
     X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                   \
+    X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                            \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                           \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                           \
     X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                            \

@@ -84,7 +84,9 @@ int bt_gpu_tensor_map(bt_frame *frame, bt_tensor_map *map, const void *base, int
                                 : strip == 64 ? BT_CU_TENSOR_MAP_SWIZZLE_64B
                                 : strip == 32 ? BT_CU_TENSOR_MAP_SWIZZLE_32B
                                               : BT_CU_TENSOR_MAP_SWIZZLE_NONE;
-    bt_cu_map_dtype dtype = element_bytes == 2 ? BT_CU_TENSOR_MAP_DATA_TYPE_UINT16 : BT_CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    bt_cu_map_dtype dtype = element_bytes == 1   ? BT_CU_TENSOR_MAP_DATA_TYPE_UINT8
+                            : element_bytes == 2 ? BT_CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                 : BT_CU_TENSOR_MAP_DATA_TYPE_UINT32;
     const uint64_t extents[] = {(uint64_t)columns, (uint64_t)rows};
     const uint64_t strides[] = {(uint64_t)(row_stride * element_bytes)};
     const uint32_t box[] = {(uint32_t)(strip / element_bytes), (uint32_t)box_rows}, steps[] = {1, 1};

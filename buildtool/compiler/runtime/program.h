@@ -41,6 +41,7 @@ typedef struct {
     const char *weights; /* where byte 0 of the archive would be */
     char *state;
     char *arena;
+    void *gpu_scratch; /* `gpu_scratch_bytes`, zeroed once when the context is created */
     int32_t *flags; /* `check_count` words, zero until a check fails */
     int patching;   /* GPU: only the launches that touch an input or an output are wanted */
     int profiling;  /* CPU: call bt_launch_finished after each launch */
@@ -106,6 +107,7 @@ typedef struct {
     const bt_state_tensor *state_tensors;
 
     uint64_t thread_scratch_bytes; /* CPU */
+    uint64_t gpu_scratch_bytes;
     int32_t gpu_kernel_count;
     const bt_gpu_kernel *gpu_kernels;
     /* The kernel that makes a strided tensor dense. Its arguments are (source, destination, element count, bytes per
@@ -137,7 +139,7 @@ void bt_launch_finished(bt_frame *frame, int32_t launch);
 /* Queues, records or patches launch number `launch`. An empty grid does nothing. Negative on failure. */
 int bt_gpu_launch(bt_frame *frame, int32_t launch, int32_t kernel, int64_t blocks, void **arguments);
 
-/* A tensor map for the copy engine, over a row-major matrix of 16-bit or 32-bit elements, with the 128-byte swizzle
+/* A tensor map for the copy engine, over a row-major matrix of elements of 1, 2 or 4 bytes, with the 128-byte swizzle
  * or the widest that a row of the box fills. */
 typedef struct {
     _Alignas(64) uint64_t opaque[16];

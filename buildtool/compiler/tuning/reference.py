@@ -12,7 +12,7 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Atom, Axis, Binary, Index, Indirect, Symbol, product
 from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel
 from buildtool.compiler.ir.term import Term, find
-from buildtool.compiler.ir.value import Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
+from buildtool.compiler.ir.value import Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value, cast
 
 _MOST_POINTS, _MOST_WORK = 96, 1 << 19
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -38,7 +38,7 @@ def narrowed(values: Any, dtype: str) -> np.ndarray:
     if dtype != "bfloat16":
         return np.asarray(values).astype(dtype)
     bits = np.asarray(values, np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
 def widened(stored: np.ndarray, dtype: str) -> np.ndarray:
@@ -54,7 +54,9 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
     for parameter in kernel.parameters:
         count = parameter.elements.at(sizes)
         pattern = min(count, 65521)  # a prime, so that no stride meets the same values again
-        if not dtypes.is_float(parameter.dtype):
+        if parameter.dtype in ("int8", "uint8", "int16"):  # a quantised operand
+            values = generator.integers(0 if parameter.dtype == "uint8" else -127, 128, pattern)
+        elif not dtypes.is_float(parameter.dtype):
             values = generator.random(pattern) < 0.9
         elif parameter.written:
             values = np.full(pattern, np.nan)
@@ -148,7 +150,8 @@ class Reference:
     def _slot(self, slot: Slot, known: dict[Term, Any], rank: int) -> Any:
         body = self._kernel.body
         if isinstance(body, Contraction):
-            return self._evaluate(Reduce("add", (body.tap, body.depth), body.left * body.right), known, rank)
+            term = cast(body.left, "float32") * cast(body.right, "float32")
+            return self._evaluate(Reduce("add", (body.tap, body.depth), term), known, rank)
         assert isinstance(body, Attention)
         if slot.name == "product":
             return self._evaluate(Reduce("add", (body.depth,), body.query * body.key), known, rank)

@@ -10,7 +10,7 @@ from typing import Any
 
 from buildtool.compiler import runtime
 from buildtool.compiler.backends.cpu import configurations
-from buildtool.compiler.backends.cpu.kernels import declaration, kernel_source, tile_set
+from buildtool.compiler.backends.cpu.kernels import declaration, kernel_source, on_matrix_unit, tile_set
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.ir.kernel import Attention, Kernel
 from buildtool.compiler.ir.program import Configuration, Program, Tuning
@@ -57,7 +57,7 @@ class CpuBackend:
         )
         units = [*self.units(names), Unit("table", "\n".join(["typedef unsigned short bfloat16, float16;", *lines]))]
         units += [
-            Unit.of(SUPPORT / "bench.c", f"-DBT_THREAD_SCRATCH={_THREAD_SCRATCH}"),
+            Unit.of(SUPPORT / "bench.c", *self._flags),
             *map(Unit.of, runtime.POOL_SOURCES),
         ]
         library, numbers = Toolchain(self._workshop).cached_library(units), {k: n for n, k in enumerate(names)}
@@ -69,12 +69,16 @@ class CpuBackend:
         for kernel in names:
             if (tiles := tile_set(kernel)) and isinstance(kernel.body, Attention):
                 needs |= dict.fromkeys([("tiles.c", tiles if tiles == "pairs" else "float32"), ("attention.c", tiles)])
+            elif on_matrix_unit(kernel.body, self._target):
+                needs["matrix_unit.c", tiles] = None
             elif tiles:
                 needs |= dict.fromkeys([("tiles.c", tiles), ("product.c", None)])
-        support = [Unit.of(SUPPORT / file, *self._flags, f"-DBT_TILES={tiles}") for file, tiles in needs]
-        lanes = self._target.lanes
+        support = [
+            Unit.of(SUPPORT / file, *self._flags, f"-DBT_TILES={tiles}", f"-DBT_TILES_{tiles}") for file, tiles in needs
+        ]
         return support + [
-            Unit(name, kernel_source(kernel, name, lanes), self._flags, "kernel.h") for kernel, name in names.items()
+            Unit(name, kernel_source(kernel, name, self._target), self._flags, "kernel.h")
+            for kernel, name in names.items()
         ]
 
     def device_code(self, program: Program, tuning: Tuning) -> DeviceCode:

@@ -26,7 +26,7 @@ class KernelLibrary:
         library.bt_bench_start.restype, library.bt_bench_run.restype = ctypes.c_void_p, ctypes.c_double
         self._pool = ctypes.c_void_p(library.bt_bench_start(threads))
         if not self._pool:
-            raise Error("there is no memory for the builder's threads")
+            raise Error("the builder cannot start its threads, or was refused the CPU's tile registers")
 
     def run(self, number: int, argument_sets: Sequence[Sequence[int]], configuration: Sequence[int]) -> float:
         """Each set is a kernel's structure of arguments: addresses and then sizes, all of 64 bits."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
+from buildtool.compiler.backends.cpu.kernels import on_matrix_unit
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.kernel import PANEL, Attention, Contraction, Kernel
 from buildtool.compiler.ir.program import Configuration
@@ -26,6 +27,8 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget) -> l
     if not isinstance(body, Contraction):
         return [()]
     shape = _Shape(kernel, body, sizes, target)
+    if on_matrix_unit(body, target):
+        return _for_matrix_unit(shape)
     space = itertools.product(
         (4, 3, 2) if target.lanes == 16 else (1,), (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
     )
@@ -42,13 +45,24 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget) -> l
     return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in chosen]
 
 
+def _for_matrix_unit(shape: _Shape) -> list[Configuration]:
+    """Copied rows load faster, which pays where many columns use them."""
+    fitting = max(_LEVEL_TWO_BYTES // 2 // (shape.depth * shape.left_bytes) // 32 * 32, 32)
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for rows, columns, copies in itertools.product((min(fitting, 256), 64, fitting), (1024, 128), (0, 1)):
+        distinct.setdefault((min(rows, shape.rows), min(columns, shape.columns), copies), (2, rows, columns, copies))
+    names = ("tile_panels", "block_rows", "block_columns", "copies_rows")
+    choices = list(distinct.values())[:_TIMED]
+    return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in choices]
+
+
 class _Shape:
     def __init__(self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: CpuTarget) -> None:
         self.rows, self.columns = (max(axis.extent.at(sizes), 1) for axis in (body.row, body.column))
         self.taps = body.tap.extent.at(sizes)
         self.depth = self.taps * body.depth.extent.at(sizes)
         self.left_bytes, self.right_bytes = (dtypes.BYTES[kernel.dtypes[x.buffer]] for x in body.operands)
-        self.lanes, self.speed = target.lanes, 2 if body.arithmetic == "bfloat16" else 1
+        self.lanes, self.speed = target.lanes, 4 // self.left_bytes
         # Threads take neighbouring tasks, so each then reads its own part of the larger operand.
         self.down_first = self.columns * self.taps > self.rows
 

@@ -21,9 +21,11 @@ from buildtool.compiler.ir.index import (
     total,
     unflatten,
 )
-from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Loop, row_depth
+from buildtool.compiler.ir.kernel import Attention, Body, Contraction, Kernel, Loop, row_depth
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce
+from buildtool.compiler.lowering.products import uses_matrix_unit
+from buildtool.targets import CpuTarget
 
 _TASK_WORK = 1 << 14  # elements times a rough cost: a few microseconds
 _SEGMENT_VECTORS = 128
@@ -36,8 +38,8 @@ def declaration(kernel: Kernel, name: str) -> list[str]:
     return ["typedef struct {", *indented(fields), f"}} {name}_arguments;", f"{_signature(name)};"]
 
 
-def kernel_source(kernel: Kernel, name: str, lanes: int) -> str:
-    writer, body = _Writer(kernel, name, lanes), kernel.body
+def kernel_source(kernel: Kernel, name: str, target: CpuTarget) -> str:
+    writer, body = _Writer(kernel, name, target), kernel.body
     if isinstance(body, Contraction):
         launch = writer.contraction(body)
     elif isinstance(body, Attention):
@@ -55,7 +57,15 @@ def tile_set(kernel: Kernel) -> str | None:
     body = kernel.body
     if not isinstance(body, Contraction | Attention):
         return None
+    if body.arithmetic == "int8":
+        return "bytes" if kernel.dtypes[body.operands[0].buffer] == "uint8" else "words"
     return "pairs" if body.arithmetic == "bfloat16" else kernel.dtypes[body.operands[1].buffer]
+
+
+def on_matrix_unit(body: Body, target: CpuTarget) -> bool:
+    return isinstance(body, Contraction) and uses_matrix_unit(
+        target, body.arithmetic, body.tap.extent, body.depth.extent
+    )
 
 
 def _signature(name: str) -> str:
@@ -67,8 +77,8 @@ def _pointer(kernel: Kernel, name: str) -> str:
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, name: str, lanes: int) -> None:
-        self.kernel, self.name, self.lanes = kernel, name, lanes
+    def __init__(self, kernel: Kernel, name: str, target: CpuTarget) -> None:
+        self.kernel, self.name, self.target, self.lanes = kernel, name, target, target.lanes
         self.lines: list[str] = []
 
     def _values(self) -> Values:
@@ -110,6 +120,10 @@ class _Writer:
             )
             for axis, at in zip(shared, unflatten(position, [axis.extent for axis in shared]), strict=True):
                 values.line(f"const int64_t {axis.name} = {values.index(at)};")
+            of_row = [
+                store for store in body.stores if inner and store.free_axes.isdisjoint(inner) and store.combine == "set"
+            ]
+            values.store_all(of_row, {})
             for axis in inner[: -1 if vectorised else None]:
                 loops.enter_context(values.loop(axis))
             bindings = {}
@@ -119,7 +133,7 @@ class _Writer:
                 start, vectors = f"segment * {_SEGMENT_VECTORS}", c_index(ceil_divide(axes[-1].extent, self.lanes))
                 end = f"bt_min({start} + {_SEGMENT_VECTORS}, {vectors})"
                 bindings = loops.enter_context(values.vector_loop(axes[-1], start, end))
-            values.store_all(body.stores, bindings)
+            values.store_all([store for store in body.stores if store not in of_row], bindings)
         self._function("void", "run_task", "int64_t task, void *scratch", values)
         points = product(axis.extent for axis in axes)
         empty = [f"if ({c_index(points)} <= 0) return;"] if points.bounds[0] <= 0 else []
@@ -145,6 +159,8 @@ class _Writer:
             end = "bt_ceil_div(b.first_column + b.columns, BT_LANES)"
             with values.vector_loop(column, "b.first_column / BT_LANES", end) as bindings:
                 values.slot_address = f"results + {column.name}_vector * BT_LANES"
+                if tile_set(self.kernel) in ("bytes", "words"):
+                    values.line(f"bt_convert_sums({values.slot_address});")
                 if score:
                     changed = values.vector(substitute(score.score, bindings))
                     values.line(f"v_store_float32({values.slot_address}, {changed}, BT_LANES);")
@@ -167,13 +183,11 @@ class _Writer:
         self._function("void", "locate", "int64_t group, int64_t first_row, int64_t rows, const void **starts", values)
         self._block_function("finish", [body.group], body.row, body.column, None)
         extents = ", ".join(c_index(axis.extent) for axis in (*body.axes, body.tap, body.depth))
-        fields = (
-            f"arguments, &bt_tiles_{tile_set(self.kernel)}, {extents}, (const char *)arguments->{body.right.buffer}"
-        )
-        return [
-            f"const bt_product product = {{{fields}, locate, finish}};",
-            "bt_multiply(frame, &product, configuration);",
-        ]
+        fields = f"arguments, {extents}, (const char *)arguments->{body.right.buffer}, locate, finish"
+        call = f"bt_multiply(frame, &product, &bt_tiles_{tile_set(self.kernel)}, configuration);"
+        if on_matrix_unit(body, self.target):
+            call = f"bt_multiply_matrices_{tile_set(self.kernel)}(frame, &product, configuration);"
+        return [f"const bt_product product = {{{fields}}};", call]
 
     def attention(self, body: Attention) -> list[str]:
         values, first = self._values(), dict.fromkeys((body.row, body.key_axis, body.depth, body.column), ZERO)

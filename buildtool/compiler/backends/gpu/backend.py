@@ -11,7 +11,7 @@ from buildtool.compiler.backends.gpu import configurations
 from buildtool.compiler.backends.gpu.bench import Driver
 from buildtool.compiler.backends.gpu.compiling import Binary, compile_all, tools_digest
 from buildtool.compiler.backends.gpu.kernels import gather_source, kernel_source
-from buildtool.compiler.backends.gpu.signature import Matrix, Pointer, Size
+from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_BYTES, Matrix, Pointer, Size
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.ir import dtypes, serialise
 from buildtool.compiler.ir.kernel import Kernel
@@ -90,6 +90,8 @@ class GpuBackend:
         records = ",\n        ".join(map(_record, binaries.values()))
         code.program_fields = {"gpu_kernel_count": len(binaries), "gpu_gather_kernel": numbers[None]}
         code.program_fields["gpu_kernels"] = f"(const bt_gpu_kernel[]){{{records}}}"
+        if any(SCRATCH in binary.source.arguments for binary in binaries.values()):
+            code.program_fields["gpu_scratch_bytes"] = SCRATCH_BYTES
         return code
 
 
@@ -130,7 +132,9 @@ def _launch(binary: Binary, number: int) -> list[str]:
     blocks = c_index(source.blocks)
     lines, values = [f"if ({blocks} <= 0) return 0;"] if source.blocks.bounds[0] <= 0 else [], []
     for argument in source.arguments:
-        if isinstance(argument, Pointer):
+        if argument == SCRATCH:
+            values.append("&frame->gpu_scratch")
+        elif isinstance(argument, Pointer):
             values.append(f"(void *)&arguments->{argument.name}")
         elif isinstance(argument, Size):
             values.append(f"&(int{argument.bits}_t){{{c_index(argument.value)}}}")

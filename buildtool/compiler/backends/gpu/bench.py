@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from buildtool.compiler.backends.gpu.compiling import box_columns, swizzle_code
-from buildtool.compiler.backends.gpu.signature import Matrix, Pointer, Size, Source
+from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_BYTES, Matrix, Pointer, Size, Source
 from buildtool.compiler.ir import dtypes, serialise
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.errors import Error
@@ -81,6 +81,7 @@ class GpuBench:
         weights = [p.name for p in kernel.parameters if p.constant]
         copies = min(_COLD_BYTES // max(sum(arrays[name].nbytes for name in weights), 1), _MOST_LAUNCHES - 1) + 1
         addresses = {name: self._upload(array, copies if name in weights else 1) for name, array in arrays.items()}
+        addresses[SCRATCH.name] = self._upload(np.zeros(SCRATCH_BYTES, np.uint8), 1)
         self._sets = [{name: each[copy % len(each)] for name, each in addresses.items()} for copy in range(copies)]
 
     def _upload(self, array: np.ndarray, copies: int) -> list[int]:

@@ -58,7 +58,32 @@ def narrow(x, DTYPE: tl.constexpr):
 
 @triton.jit
 def dot(left, right, sums, PRECISION: tl.constexpr):
-    return tl.dot(left, right, sums, input_precision=PRECISION)
+    return tl.dot(left, right, sums, input_precision=PRECISION, out_dtype=sums.dtype)
+
+
+@triton.jit
+def halves(sums):
+    return tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def join_splits(sums, tile, split, splits, scratch, COUNTERS: tl.constexpr, SPLITS: tl.constexpr):
+    """The last of a tile's blocks to arrive adds up all their sums, always in the same order."""
+    is_last = tl.full((), 1, tl.int1)
+    if splits > 1:
+        SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
+        within = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+        places = tl.cast(scratch + COUNTERS, tl.pointer_type(sums.dtype)) + tile * SPLITS * SIZE + within
+        tl.store(places + split * SIZE, sums)
+        tl.debug_barrier()
+        is_last = tl.atomic_add(scratch + tile, 1, sem="acq_rel") == SPLITS - 1
+        if is_last:
+            tl.store(scratch + tile, 0)
+            joined = tl.load(places, cache_modifier=".cg")
+            for other in tl.static_range(1, SPLITS):
+                joined += tl.load(places + other * SIZE, cache_modifier=".cg")
+            sums = joined
+    return sums, is_last
 
 
 @triton.jit
@@ -163,12 +188,21 @@ def gelu_for_halves(x):
 
 
 @triton.jit
-def weigh(scores, largest, total):
-    """One step of an online softmax: the block's shares, the factor for earlier sums, and the new statistics."""
-    now_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
-    shift = tl.where(now_largest == float("-inf"), 0.0, now_largest)
-    shares = tl.exp2((scores - shift) * LOG2_E)
-    carried = tl.exp2((largest - shift) * LOG2_E)
+def weigh(scores, largest, total, SCALE: tl.constexpr):
+    """One step of an online softmax: the block's shares, the factor for earlier sums, and the new statistics.
+
+    SCALE is a factor that the scores still lack. Zero says that they lack none, and may hold a mask's huge numbers.
+    """
+    if SCALE == 0:
+        now_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
+        shift = tl.where(now_largest == float("-inf"), 0.0, now_largest)
+        shares = tl.exp2((scores - shift) * LOG2_E)
+        carried = tl.exp2((largest - shift) * LOG2_E)
+    else:
+        now_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True) * (SCALE * LOG2_E))
+        shift = tl.where(now_largest == float("-inf"), 0.0, now_largest)
+        shares = tl.exp2(tl.fma(scores, SCALE * LOG2_E, -shift))
+        carried = tl.exp2(largest - shift)
     return shares, carried, now_largest, tl.fma(total, carried, tl.sum(shares, 1, keep_dims=True))
 
 

@@ -69,6 +69,11 @@ class Matrix:
 
 Argument = Pointer | Size | Matrix
 
+# A context's memory for the blocks that share a tile: counters, which are zero between kernels, and then partial sums.
+SCRATCH = Pointer("scratch", "int32")
+SCRATCH_COUNTERS, SCRATCH_SUMS = 1024, 1 << 20
+SCRATCH_BYTES = 4 * (SCRATCH_COUNTERS + SCRATCH_SUMS)
+
 
 @dataclass(frozen=True)
 class Source:

@@ -2,27 +2,21 @@
  * A task takes a block of queries of one head through the keys, a block at a time. */
 #include "kernel.h"
 
-#define JOIN_(a, b) a##b
-#define JOIN(a, b) JOIN_(a, b)
-#define IS_PAIRS_pairs 1
-#define IS_WIDE_float32 1
-#define PAIRS JOIN(IS_PAIRS_, BT_TILES)
-
-#if JOIN(IS_WIDE_, BT_TILES)
+#ifdef BT_TILES_float32
 #define ELEMENT_BYTES 4
 #else
 #define ELEMENT_BYTES 2
 #endif
 
 /* A word is what a tile takes in one step: a float, or a pair of bfloat16. */
-#if PAIRS
+#ifdef BT_TILES_pairs
 #define TILES bt_tiles_pairs
 #define PER_WORD 2
 #define load_words(from, count) v_load_float32((const float *)(from), count)
 #else
 #define TILES bt_tiles_float32
 #define PER_WORD 1
-#define load_words(from, count) JOIN(v_load_, BT_TILES)((const void *)(from), count)
+#define load_words(from, count) BT_JOIN(v_load_, BT_TILES)((const void *)(from), count)
 #endif
 
 enum { TILE_ROWS = BT_ROWS_FOR(BT_MOST_PANELS), WORD_BYTES = PER_WORD * ELEMENT_BYTES, LEAST_TASK_WORK = 1 << 16 };
@@ -73,7 +67,7 @@ static void pack_values(const plan *p, const char *values, int64_t stride, int64
         for (int64_t column = 0; column < p->width; column += BT_LANES) {
             const char *from = values + key * stride + column * ELEMENT_BYTES;
             const int lanes = lanes_left(p->attention->columns - column);
-#if PAIRS
+#ifdef BT_TILES_pairs
             const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, lanes);
             const vbits odd = (vbits)v_load_bfloat16((const bfloat16 *)(from + stride), key + 1 < count ? lanes : 0);
             const vfloat words = (vfloat)(even >> 16 | odd);
@@ -113,7 +107,7 @@ BT_INLINE vfloat weigh(float *scores, int64_t count, float *shares, float *large
     for (int64_t key = 0; key <= last; key += BT_LANES) {
         const vfloat share = v_exp_of_negative(v_load_float32(scores + key, BT_LANES) - shift);
         sum += share;
-#if PAIRS
+#ifdef BT_TILES_pairs
         v_store_bfloat16((bfloat16 *)shares + key, share, BT_LANES);
 #else
         v_store_float32(shares + key, share, BT_LANES);
@@ -196,7 +190,7 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
     for (int64_t block = task * s->blocks_per_task; block < end; block++) attend_block(&s->plan, block, scratch);
 }
 
-void JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const int32_t *configuration) {
+void BT_JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const int32_t *configuration) {
     const int64_t heads = a->batches * a->heads, threads = bt_thread_count(frame);
     if (!heads || !a->rows || !a->columns) return;
     plan p = {a, configuration[0], bt_min(configuration[1], bt_round_up(a->keys + 1, BT_PANEL)), 0,

@@ -1,5 +1,7 @@
 /* Runs and times single kernels for the builder. No package contains this. */
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "pool.h"
 
@@ -9,7 +11,14 @@ typedef void (*kernel_function)(bt_frame *frame, const void *arguments, const in
 
 extern void *const bt_bench_kernels[];
 
-EXPORTED bt_pool *bt_bench_start(int threads) { return bt_pool_create(threads, BT_THREAD_SCRATCH); }
+EXPORTED bt_pool *bt_bench_start(int threads) {
+#ifdef __AMX_TILE__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA)) return NULL;
+#endif
+    return bt_pool_create(threads, BT_THREAD_SCRATCH);
+}
+
 EXPORTED void bt_bench_stop(bt_pool *pool) { bt_pool_destroy(pool); }
 
 /* Launches a kernel once for each set of arguments, and returns the seconds that took. */

@@ -18,7 +18,6 @@ typedef void (*bt_block_function)(const void *arguments, const bt_block *block);
 
 typedef struct {
     const void *arguments;
-    const bt_tile_set *tiles;
     int64_t groups, rows, columns, taps, depth;
     const char *right;
     /* Sets `starts[tap * rows + row]` for a block of rows. */
@@ -27,7 +26,16 @@ typedef struct {
 } bt_product;
 
 /* `configuration` is the tile's panels, then a block's rows, columns and depth, and whether tasks walk down first. */
-void bt_multiply(bt_frame *frame, const bt_product *product, const int32_t *configuration);
+void bt_multiply(bt_frame *frame, const bt_product *product, const bt_tile_set *set, const int32_t *configuration);
+
+/* On AMX, which takes the whole depth at once. In its place, `configuration` says whether to copy even plain rows. */
+void bt_multiply_matrices_pairs(bt_frame *frame, const bt_product *product, const int32_t *configuration);
+void bt_multiply_matrices_bytes(bt_frame *frame, const bt_product *product, const int32_t *configuration);
+
+/* Integer tiles leave their sums as they are. */
+BT_INLINE void bt_convert_sums(float *sums) {
+    v_store_float32(sums, __builtin_convertvector((vint)v_load_float32(sums, BT_LANES), vfloat), BT_LANES);
+}
 
 typedef struct {
     const char *query, *key, *value;

@@ -8,6 +8,8 @@
 #include <string.h>
 
 #define BT_INLINE static inline __attribute__((always_inline, unused))
+#define BT_JOIN_EXPANDED(a, b) a##b
+#define BT_JOIN(a, b) BT_JOIN_EXPANDED(a, b)
 
 typedef uint16_t bfloat16;
 typedef uint16_t float16;

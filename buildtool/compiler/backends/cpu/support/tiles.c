@@ -1,26 +1,62 @@
-/* One set of tiles, chosen by -DBT_TILES=float32, bfloat16, float16 or pairs. */
+/* One set of tiles, which -DBT_TILES=name chooses along with -DBT_TILES_name. */
 #include "tiles.h"
 #include "vector.h"
 
-#define JOIN_(a, b) a##b
-#define JOIN(a, b) JOIN_(a, b)
+enum { PER_PANEL = BT_PANEL / BT_LANES };
 
-enum { STEP_BYTES_float32 = 64, STEP_BYTES_bfloat16 = 32, STEP_BYTES_float16 = 32, STEP_BYTES_pairs = 64 };
-enum { STEP_BYTES = JOIN(STEP_BYTES_, BT_TILES), PER_PANEL = BT_PANEL / BT_LANES };
-#define IS_PAIRS_pairs 1
-
-#if JOIN(IS_PAIRS_, BT_TILES)
-#define DEPTH_PER_STEP 2
+/* Operands and sums all travel as vfloat, whatever their bits mean. */
+#if defined(BT_TILES_pairs)
+enum { DEPTH_PER_STEP = 2, STEP_BYTES = 64 };
 #define load_right(from) v_load_float32((const float *)(from), BT_LANES)
 #define multiply_add(a, b, sum) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
+
+#elif defined(BT_TILES_bytes)
+enum { DEPTH_PER_STEP = 4, STEP_BYTES = 64 };
+#define load_right(from) v_load_float32((const float *)(from), BT_LANES)
+/* gcc 12 copies the sum around every call of the intrinsic. */
+BT_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+#elif defined(BT_TILES_words)
+enum { DEPTH_PER_STEP = 2, STEP_BYTES = 32 };
+typedef int16_t vwords __attribute__((vector_size(4 * BT_LANES)));
+BT_INLINE vfloat load_right(const char *from) {
+#if BT_LANES == 16
+    return (vfloat)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
+#elif BT_LANES == 8
+    return (vfloat)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
 #else
-#define DEPTH_PER_STEP 1
-#define load_right(from) JOIN(v_load_, BT_TILES)((const void *)(from), BT_LANES)
+    int8_t bytes __attribute__((vector_size(8)));
+    memcpy(&bytes, from, sizeof bytes);
+    return (vfloat) __builtin_convertvector(bytes, vwords);
+#endif
+}
+BT_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
+#if BT_LANES == 16
+    return (vfloat)((vint)sum + (vint)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+#elif BT_LANES == 8
+    return (vfloat)((vint)sum + (vint)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#else
+    const vint both = (vint)((vwords)a * (vwords)b); /* each product of two bytes fits in its word */
+    return (vfloat)((vint)sum + (both >> 16) + ((vint)((vbits)both << 16) >> 16));
+#endif
+}
+
+#else
+#ifdef BT_TILES_float32
+enum { DEPTH_PER_STEP = 1, STEP_BYTES = 64 };
+#else
+enum { DEPTH_PER_STEP = 1, STEP_BYTES = 32 };
+#endif
+#define load_right(from) BT_JOIN(v_load_, BT_TILES)((const void *)(from), BT_LANES)
 #define multiply_add v_fma
 #endif
 
 #define EACH(name, count) _Pragma("GCC unroll 16") for (int name = 0; name < (count); name++)
 
+/* Integer sums stay so between stretches of the depth; the epilogue converts them. */
 BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
     const int vectors = panels * PER_PANEL;
     const int64_t steps = job->steps, panel_bytes = job->panel_bytes, prefetch_bytes = job->prefetch_bytes;
@@ -37,7 +73,9 @@ BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
     for (int64_t tap = 0; tap < job->taps; tap++) {
         /* Counting up to zero from the rows' ends needs no register for a limit. */
         const char *ends[BT_MOST_ROWS];
-        EACH(row, rows) ends[row] = (const char *)job->rows[tap * job->tap_stride + row] + 4 * (job->first_step + steps);
+        EACH(row, rows) {
+            ends[row] = (const char *)job->rows[tap * job->tap_stride + row] + 4 * (job->first_step + steps);
+        }
         int64_t step = -4 * steps;
         do {
             vfloat columns[BT_MOST_PANELS * PER_PANEL];
@@ -46,9 +84,9 @@ BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
             }
             __builtin_prefetch(prefetch, 0, 2);
             EACH(row, rows) {
-                float element;
-                memcpy(&element, ends[row] + step, sizeof element);
-                EACH(v, vectors) sums[row][v] = multiply_add(v_splat(element), columns[v], sums[row][v]);
+                int32_t word;
+                memcpy(&word, ends[row] + step, sizeof word);
+                EACH(v, vectors) sums[row][v] = multiply_add((vfloat)(word + (vint){0}), columns[v], sums[row][v]);
             }
             right += STEP_BYTES;
             prefetch += prefetch_bytes;
@@ -59,17 +97,19 @@ BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
     EACH(row, rows) EACH(v, vectors) v_store_float32(out + row * stride + v * BT_LANES, sums[row][v], BT_LANES);
 }
 
-#if BT_LANES == 16
-#define WIDE(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
-#define SHAPES(X) WIDE(X, 1) WIDE(X, 2) WIDE(X, 3) WIDE(X, 4) WIDE(X, 5) WIDE(X, 6) X(7, 1) X(7, 2) X(7, 3) X(8, 1) X(8, 2) X(8, 3)
-#elif BT_LANES == 8
+#if BT_MOST_PANELS == 4
+#define NARROW(X, rows) X(rows, 1) X(rows, 2) X(rows, 3)
+#define WIDE(X, rows) NARROW(X, rows) X(rows, 4)
+#define SHAPES(X) WIDE(X, 1) WIDE(X, 2) WIDE(X, 3) WIDE(X, 4) WIDE(X, 5) WIDE(X, 6) NARROW(X, 7) NARROW(X, 8)
+#elif BT_MOST_ROWS == 6
 #define SHAPES(X) X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1)
 #else
 #define SHAPES(X) X(1, 1) X(2, 1)
 #endif
 
-#define DEFINE(rows, panels) static void tile_##rows##_by_##panels(const bt_tile_job *job) { tile(job, rows, panels); }
+#define DEFINE(rows, panels)                                                                                           \
+    static void tile_##rows##_by_##panels(const bt_tile_job *job) { tile(job, rows, panels); }
 #define LIST(rows, panels) [rows - 1][panels - 1] = tile_##rows##_by_##panels,
 
 SHAPES(DEFINE)
-const bt_tile_set JOIN(bt_tiles_, BT_TILES) = {DEPTH_PER_STEP, STEP_BYTES, {SHAPES(LIST)}};
+const bt_tile_set BT_JOIN(bt_tiles_, BT_TILES) = {DEPTH_PER_STEP, STEP_BYTES, {SHAPES(LIST)}};

@@ -12,12 +12,16 @@
 #define BT_MOST_PANELS 4
 #define BT_ROWS_FOR(panels) ((panels) == 4 ? 6 : 8)
 #else
-#define BT_MOST_ROWS (BT_LANES == 8 ? 6 : 2)
+#if BT_LANES == 8 || defined(BT_NEON)
+#define BT_MOST_ROWS 6
+#else
+#define BT_MOST_ROWS 2
+#endif
 #define BT_MOST_PANELS 1
 #define BT_ROWS_FOR(panels) BT_MOST_ROWS
 #endif
 
-/* A step is one element of the depth, or two where bfloat16 pairs are multiplied: four bytes of a row either way. */
+/* A step is four bytes of a row: one float32, or as many narrower elements as are multiplied together. */
 typedef struct {
     const void *const *rows; /* for each tap, where each row starts */
     int64_t tap_stride;      /* in pointers */
@@ -26,7 +30,7 @@ typedef struct {
     int64_t panel_bytes;
     float *sums;
     int64_t sums_stride;
-    int adds; /* to what `sums` holds */
+    int adds;             /* to what `sums` holds */
     const char *prefetch; /* walks on by `prefetch_bytes` each step, bringing what a later tile needs into the cache */
     int64_t prefetch_bytes;
 } bt_tile_job;
@@ -38,7 +42,9 @@ typedef struct {
     bt_tile tiles[BT_MOST_ROWS][BT_MOST_PANELS];
 } bt_tile_set;
 
-/* By the right operand's dtype. The left is float32, except that pairs take bfloat16. */
-extern const bt_tile_set bt_tiles_float32, bt_tiles_bfloat16, bt_tiles_float16, bt_tiles_pairs;
+/* The first three multiply float32 rows by weights of that dtype. `pairs` is bfloat16 on both sides, `words` is int16
+ * by int8, and `bytes` is uint8 by int8. */
+extern const bt_tile_set bt_tiles_float32, bt_tiles_bfloat16, bt_tiles_float16, bt_tiles_pairs, bt_tiles_words,
+    bt_tiles_bytes;
 
 #endif

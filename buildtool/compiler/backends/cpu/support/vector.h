@@ -6,6 +6,8 @@
 
 #if BT_LANES > 4
 #include <immintrin.h>
+#elif defined(BT_NEON)
+#include <arm_neon.h>
 #endif
 
 typedef float vfloat __attribute__((vector_size(4 * BT_LANES)));
@@ -47,7 +49,11 @@ BT_INLINE vfloat v_sqrt(vfloat x) { return BT_X86(sqrt_ps)(x); }
 BT_INLINE vfloat v_larger(vfloat a, vfloat b) { return BT_X86(max_ps)(a, b); }
 BT_INLINE vfloat v_smaller(vfloat a, vfloat b) { return BT_X86(min_ps)(a, b); }
 #else
+#ifdef BT_NEON
+BT_INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c) { return vfmaq_f32(c, a, b); }
+#else
 BT_INLINE vfloat v_fma(vfloat a, vfloat b, vfloat c) { return a * b + c; }
+#endif
 BT_INLINE vfloat v_larger(vfloat a, vfloat b) { return v_where(a > b, a, b); }
 BT_INLINE vfloat v_smaller(vfloat a, vfloat b) { return v_where(a < b, a, b); }
 BT_INLINE vfloat v_sqrt(vfloat x) {
@@ -63,6 +69,14 @@ BT_INLINE vfloat v_min(vfloat a, vfloat b) { return _mm512_mask_min_ps(b, _mm512
 BT_INLINE vfloat v_max(vfloat a, vfloat b) { return v_where(b != b, b, v_larger(b, a)); }
 BT_INLINE vfloat v_min(vfloat a, vfloat b) { return v_where(b != b, b, v_smaller(b, a)); }
 #endif
+
+BT_INLINE vfloat v_rint(vfloat x) {
+#if BT_LANES == 16
+    return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC);
+#else
+    return v_where(v_abs(x) < 0x1p23f, v_copysign(v_abs(x) + 0x1p23f - 0x1p23f, x), x);
+#endif
+}
 
 BT_INLINE vfloat v_add(vfloat a, vfloat b) { return a + b; }
 BT_INLINE vfloat v_mul(vfloat a, vfloat b) { return a * b; }
@@ -171,6 +185,26 @@ BT_INLINE vfloat v_load_bfloat16(const bfloat16 *from, int count) { return v_wid
 BT_INLINE vfloat v_load_float16(const float16 *from, int count) { return v_widen_float16(v_load_halves(from, count)); }
 BT_INLINE void v_store_bfloat16(bfloat16 *to, vfloat x, int count) { v_store_halves(to, v_narrow_bfloat16(x), count); }
 BT_INLINE void v_store_float16(float16 *to, vfloat x, int count) { v_store_halves(to, v_narrow_float16(x), count); }
+
+/* For whole numbers that the type can hold; a NaN stores some number. */
+#if BT_LANES == 16
+#define BT_STORE_WHOLE(name, element, bits)                                                                            \
+    BT_INLINE void v_store_##name(element *to, vfloat x, int count) {                                                  \
+        BT_STORE_##bits(to, BT_FIRST(count), _mm512_cvtepi32_epi##bits(_mm512_cvttps_epi32(x)));                       \
+    }
+#define BT_STORE_8 _mm_mask_storeu_epi8
+#else
+#define BT_STORE_WHOLE(name, element, bits)                                                                            \
+    BT_INLINE void v_store_##name(element *to, vfloat x, int count) {                                                  \
+        typedef element narrow __attribute__((vector_size(BT_LANES * sizeof(element))));                               \
+        narrow whole = __builtin_convertvector(__builtin_convertvector(v_where(x == x, x, v_splat(0)), vint), narrow); \
+        if (count == BT_LANES) memcpy(to, &whole, sizeof whole);                                                       \
+        else BT_STORE_PART(to, whole, count, bits);                                                                    \
+    }
+#endif
+BT_STORE_WHOLE(int8, int8_t, 8)
+BT_STORE_WHOLE(uint8, uint8_t, 8)
+BT_STORE_WHOLE(int16, int16_t, 16)
 
 BT_INLINE vmask v_load_bool(const uint8_t *from, int count) {
 #if BT_LANES == 16

@@ -1,0 +1,186 @@
+"""The ways to tile a product on a GPU, and a model of how long each takes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from buildtool.compiler.backends.gpu.products import as_matrix, most_split_tiles
+from buildtool.compiler.backends.gpu.values import power_of_two
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import ONE
+from buildtool.compiler.ir.kernel import Contraction, Kernel
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
+from buildtool.targets import GpuTarget
+
+Settings = dict[str, int]
+
+_TIMED = 10
+_MOST_PREFETCHED_BYTES = 16 << 20
+_RATES = {"float32": 500, "tf32": 2048, "int8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In cycles of one multiprocessor. benchmarks/fit_gpu_costs.py fits them to an H100's timings."""
+
+    launch: float = 2500
+    arithmetic: float = 1.1
+    narrow_tile: float = 64  # columns below which the tensor cores wait for shared memory
+    short_tile: float = 3  # tiles under 64 rows use the older, slower instructions
+    one_warp_group: float = 0.1
+    byte: float = 0.02
+    pointer_byte: float = 0.005
+    guarded_byte: float = 0.003
+    crowding: float = 0.3
+    short_line: float = 0.3
+    latency: float = 900
+    engine_latency: float = 200
+    stall: float = 100
+    pointer_stall: float = 40
+    start: float = 1200
+    engine_start: float = 300
+    persistent_start: float = 300
+    result: float = 0.1
+    plain_result: float = 0.04
+    read_result: float = 0.05
+    costly_result: float = 0.1
+    whole_result: float = 0.02
+    few_warps: float = 0.3
+    overlap: float = 0.5
+    join: float = 2000
+    joined_result: float = 0.1
+    memory_byte: float = 0.0005
+    spill: float = 1
+
+
+class ProductModel:
+    def __init__(self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: GpuTarget) -> None:
+        self.target, self.is_tripled = target, body.arithmetic == "float32"
+        self.groups, self.rows, self.columns, self.taps, self.depth = (
+            max(axis.extent.at(sizes), 1) for axis in (*body.axes, body.tap, body.depth)
+        )
+        self.size, self.rate = dtypes.BYTES[kernel.dtypes[body.left.buffer]], _RATES.get(body.arithmetic, 4096)
+        self.result_size = max(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
+        engine = target.capability >= 90 and not self.is_tripled
+        self.copies_left, self.copies_right, self.copies_result = (
+            engine and bool(as_matrix(kernel, access, row, column, (0, 0)))
+            for access, row, column in (
+                (body.left, body.row, body.depth),
+                (body.right, body.column, body.depth),
+                (body.stores[0], body.row, body.column),
+            )
+        )
+        self.copies_left &= body.tap.extent is ONE
+        self.is_guarded = body.left.guard is not TRUE
+        self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
+        self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
+        sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
+        self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
+        self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_PREFETCHED_BYTES)
+
+    def ranked(self) -> list[Settings]:
+        # The model is rough, so the list that gets timed should cover several tile shapes.
+        chosen: list[Settings] = []
+        for settings in sorted(self.space(), key=self.cost):
+            alike = sum(list(other.values())[:2] == list(settings.values())[:2] for other in chosen)
+            if len(chosen) < _TIMED and alike < 3 - (len(chosen) > 5):
+                chosen.append(settings)
+        return chosen
+
+    def space(self) -> Iterator[Settings]:
+        def fitting(options: tuple[int, ...], size: int) -> list[int]:
+            return [option for option in options if option <= max(power_of_two(size), options[0])]
+
+        heights, widths = (fitting((16, 32, 64, 128, 256), size) for size in (self.rows, self.columns))
+        depths = fitting({4: (16, 32, 64), 2: (16, 32, 64, 128, 256), 1: (32, 64, 128, 256)}[self.size], self.depth)
+        for height, width, depth in itertools.product(heights, widths, depths[-3:]):
+            if height * width <= (128 * 128 if self.is_tripled else 128 * 256):
+                yield from self._variations({"block_rows": height, "block_columns": width, "block_depth": depth})
+
+    def _variations(self, tile: Settings) -> Iterator[Settings]:
+        height, width, _ = tile.values()
+        steps, tiles, processors = self._steps(tile), self._tiles(tile), self.target.multiprocessors
+        area = height * width * (4 if self.is_tripled else 1)
+        choices = {
+            "warps": (8,) if area >= 128 * 256 else (4, 8) if area == 128 * 128 else (4,),
+            "stages": (2, 3, 4, 6),
+            "copy_engine": (0, 1 + self.copies_result) if self.copies_right and height >= 64 else (0,),
+            "persistent": (0, 1, 2) if tiles > processors and area >= 64 * 128 else (0,),
+            "halves": (0, 1) if area >= 128 * 128 and width >= 128 else (0,),
+            "splits": [
+                count
+                for count in (1, 2, 3, 4, 6, 8)
+                if count == 1
+                or (
+                    2 * count <= steps and tiles <= min(2 * processors // count, most_split_tiles(count, height, width))
+                )
+            ],
+        }
+        for values in itertools.product(*choices.values()):
+            s = tile | dict(zip(choices, values, strict=True)) | {"prefetch": self.prefetch}
+            if s["persistent"]:
+                useful = bool(s["copy_engine"]) and self._together(s) >= s["persistent"] and s["splits"] == 1
+            else:
+                useful = s["stages"] <= max(steps // s["splits"] + 1, 2)
+            if useful and self._shared(s) <= self.target.shared_bytes:
+                yield s
+
+    def _steps(self, s: Settings) -> int:
+        return self.taps * math.ceil(self.depth / s["block_depth"])
+
+    def _tiles(self, s: Settings) -> int:
+        return self.groups * math.ceil(self.rows / s["block_rows"]) * math.ceil(self.columns / s["block_columns"])
+
+    def _shared(self, s: Settings) -> int:
+        height, width = s["block_rows"], s["block_columns"]
+        ring = (s["stages"] + 2 * self.is_tripled) * (height + width) * s["block_depth"] * self.size
+        result = height * width * self.result_size // (1 + s["halves"])
+        return 1024 + (ring + result if s["persistent"] else max(ring, result))
+
+    def _registers(self, s: Settings) -> float:
+        """For each thread."""
+        sums = s["block_rows"] * s["block_columns"] / (32 * s["warps"])
+        return sums * (1 + (0.5 if self.reads_tile else 0.2) / (1 + s["halves"])) + (40 if s["copy_engine"] else 64)
+
+    def _together(self, s: Settings) -> int:
+        """How many blocks one multiprocessor holds."""
+        by_registers = int(65536 // (32 * s["warps"] * min(self._registers(s), 255)))
+        return max(min(self.target.shared_bytes // self._shared(s), by_registers), 1)
+
+    def cost(self, s: Settings, c: Costs = Costs()) -> float:
+        height, width, depth = s["block_rows"], s["block_columns"], s["block_depth"]
+        engine, blocks = bool(s["copy_engine"]), self._tiles(s) * s["splits"]
+        steps, each = math.ceil(self._steps(s) / s["splits"]), math.ceil(blocks / self.target.multiprocessors)
+        together = min(s["persistent"] or self._together(s), each)
+
+        slowness = max(1, 0.5 + c.narrow_tile / width) if height >= 64 else c.short_tile
+        slowness *= 1 + c.one_warp_group * (s["warps"] * together == 4)
+        arithmetic = c.arithmetic * slowness * height * width * depth / self.rate
+        by_pointer = height * (not (engine and self.copies_left)) + width * (not engine)
+        crowd = 1 + c.crowding * min(blocks / self.target.multiprocessors, 1)
+        fetch = (
+            c.byte * (height + width) * crowd + c.pointer_byte * by_pointer + c.guarded_byte * height * self.is_guarded
+        )
+        fetch *= depth * self.size * (1 + c.short_line * (depth * self.size < 128))
+        latency = (c.latency + c.engine_latency * engine) / (s["stages"] - 1)
+        busy = _softened_max(arithmetic, fetch)
+        step = _softened_max(together * busy, busy + c.stall + c.pointer_stall * bool(by_pointer), latency)
+
+        result = c.result + c.plain_result * (s["copy_engine"] < 2) + c.whole_result * (not s["halves"])
+        result += c.read_result * self.reads_tile + c.costly_result * self.is_costly
+        result *= height * width * (1 + c.few_warps * (s["warps"] == 4)) * (1 + c.spill * (self._registers(s) > 255))
+        if s["splits"] > 1:
+            result += c.join + c.joined_result * height * width * s["splits"]
+        start = c.persistent_start if s["persistent"] else c.start + c.engine_start * engine
+        rounds = math.ceil(each / together) if each < 3 * together else each / together
+        total = rounds * (steps * step + start + result * together**c.overlap)
+        return c.launch + _softened_max(total, c.memory_byte * self.bytes)
+
+
+def _softened_max(*limits: float) -> float:
+    """Two limits that are close hurt more than either would alone."""
+    return float(sum(limit**4 for limit in limits) ** 0.25)

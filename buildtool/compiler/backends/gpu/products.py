@@ -1,0 +1,127 @@
+"""Triton for matrix products and convolutions."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_COUNTERS, SCRATCH_SUMS, Matrix, Size
+from buildtool.compiler.backends.gpu.writer import Writer, copy_engine_takes, dot_precision
+from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, ceil_divide, maximum, minimum, unflatten
+from buildtool.compiler.ir.kernel import Contraction, Kernel, Store
+from buildtool.compiler.ir.term import substitute
+from buildtool.compiler.ir.value import TRUE, Load
+
+
+def as_matrix(kernel: Kernel, access: Load | Store, row: Axis, column: Axis, box: tuple[int, int]) -> Matrix | None:
+    """The access as the copy engine would make it, if that engine can."""
+    offset, body, columns = access.index[0], kernel.body, column.extent
+    if isinstance(body, Contraction) and access is body.right and offset.stride(body.tap) is columns:
+        offset, columns = offset.split(body.tap)[1], columns * body.tap.extent
+    stride, start = offset.stride(row), offset.split(row)[1].split(column)[1]
+    if access.guard is not TRUE or offset.stride(column) is not ONE or not stride:
+        return None
+    name = f"{access.buffer}_{offset.digest[:4]}"
+    matrix = Matrix(name, access.buffer, kernel.dtypes[access.buffer], start, row.extent, columns, stride, box)
+    return matrix if copy_engine_takes(matrix) else None
+
+
+def most_split_tiles(splits: int, height: int, width: int) -> int:
+    return min(SCRATCH_SUMS // (splits * height * width), SCRATCH_COUNTERS)
+
+
+class ProductWriter(Writer):
+    """`copy_engine` is 1 for loads and 2 for stores as well. `splits` blocks share the depth of one tile."""
+
+    def write(self) -> Index:
+        values, index, body = self.values, self.values.index, self.kernel.body
+        assert isinstance(body, Contraction)
+        self.body, self.height, self.width = body, self.settings["block_rows"], self.settings["block_columns"]
+        down, across = ceil_divide(body.row.extent, self.height), ceil_divide(body.column.extent, self.width)
+        tile = Axis("tile", body.group.extent * down * across)
+        resident, splits = self.settings["persistent"] * self.target.multiprocessors, self._splits(tile.extent)
+        with ExitStack() as blocks:
+            if resident:
+                opening = f"for tile in tl.range(block, {index(tile.extent)}, {resident}, flatten=True):"
+                blocks.enter_context(values.block([opening], [tile, *body.axes]))
+            elif splits is ONE:
+                values.line("tile = block")
+            else:
+                count = index(splits) if splits.constant else self.takes(Size("splits", splits, 32))
+                values.line(f"tile, split = block // {count}, block % {count}")
+            group, row_tile, column_tile = unflatten(tile, [body.group.extent, down, across])
+            values.line(f"group = {index(group)}", f"first_row = {index(row_tile * self.height)}")
+            values.line(f"first_column = {index(column_tile * self.width)}")
+            values.bind_block(body.row, "first_row", self.height, "[:, None]")
+            self._multiply(None if splits is ONE else count)
+            if splits is not ONE:
+                shared = f"{self.takes(SCRATCH)}, {SCRATCH_COUNTERS}, {self.settings['splits']}"
+                values.line(f"sums, is_last = bt.join_splits(sums, tile, split, {count}, {shared})")
+                blocks.enter_context(values.block(["if is_last:"], [body.column]))
+            self._finish()
+        return minimum(tile.extent, resident) if resident else tile.extent * splits
+
+    def _splits(self, tiles: Index) -> Index:
+        """One, where there are more tiles than the scratch memory holds; the GPU is full by then."""
+        wanted = self.settings["splits"]
+        fits = minimum(as_index(most_split_tiles(wanted, self.height, self.width)) // maximum(tiles, 1), 1)
+        return fits * (wanted - 1) + 1
+
+    def _matrix(self, access: Load | Store, row: Axis, column: Axis, box: tuple[int, int]) -> str | None:
+        wanted = self.settings["copy_engine"] >= (2 if isinstance(access, Store) else 1)
+        matrix = as_matrix(self.kernel, access, row, column, box) if wanted else None
+        return self.takes(matrix) if matrix else None
+
+    def _multiply(self, splits: str | None) -> None:
+        values, index, body, depth = self.values, self.values.index, self.body, self.settings["block_depth"]
+        stretches = ceil_divide(body.depth.extent, depth)
+        step = Axis("step", body.tap.extent * stretches)
+        tap, stretch = unflatten(step, [body.tap.extent, stretches])
+        # The depth runs across the left operand and down the right, so each has an axis of its own.
+        downward = Axis("depth_down", body.depth.extent)
+        left = body.tap.extent is ONE and self._matrix(body.left, body.row, body.depth, (self.height, depth))
+        right = self._matrix(body.right, body.column, body.depth, (self.width, depth))
+        steps = index(step.extent)
+        limits = f"split * ({steps}) // {splits}, (split + 1) * ({steps}) // {splits}" if splits else steps
+        values.line(
+            f"sums = tl.zeros(({self.height}, {self.width}), tl.{'int32' if body.arithmetic == 'int8' else 'float32'})"
+        )
+        with self.rebinding([body.column]):
+            values.bind_block(body.column, "first_column", self.width, "[None, :]", "right_column")
+            with values.block([f"for step in range({limits}):"], [step, body.tap, body.depth, downward]):
+                values.line(f"tap = {values.wide(index(tap))}", f"first_depth = {index(stretch * depth)}")
+                if left:
+                    values.line(f"left = {left}.load({self.corner('first_row', 'first_depth')})")
+                else:
+                    values.bind_block(body.depth, "first_depth", depth, "[None, :]")
+                    values.line(f"left = {self.tile(body.left, (body.row, body.depth), (self.height, depth))}")
+                if right:
+                    start = f"{index(body.tap.index * body.depth.extent)} + first_depth"
+                    values.line(f"right = {right}.load({self.corner('first_column', start)}).T")
+                else:
+                    values.bind_block(downward, "first_depth", depth, "[:, None]")
+                    operand = substitute(body.right, {body.depth: downward.index})
+                    values.line(f"right = {self.tile(operand, (downward, body.column), (depth, self.width))}")
+                values.line(f"sums = bt.dot(left, right, sums, {dot_precision(body.arithmetic)!r})")
+
+    def _finish(self) -> None:
+        """The epilogue. A wide tile goes through it in halves, which needs half the registers and shared memory."""
+        values, body, parts = self.values, self.body, ["sums"]
+        if self.settings["halves"]:
+            parts = ["first_half", "second_half"]
+            values.line("first_half, second_half = bt.halves(sums)")
+        box = self.height, self.width // len(parts)
+        for number, part in enumerate(parts):
+            start = f"first_column + {box[1]}" if number else "first_column"
+            with self.rebinding([body.column]):
+                values.bind_block(body.column, start, box[1], "[None, :]")
+                if number and body.column.extent.divisor % self.width:  # the whole half may lie outside
+                    values.masks[body.column] = f"(column < {values.index(body.column.extent)})"
+                values.slots["result"] = f"{part}.to(tl.float32)" if body.arithmetic == "int8" else part
+                plain = []
+                for store in body.stores:
+                    if matrix := body.group.extent is ONE and self._matrix(store, body.row, body.column, box):
+                        tile = f"tl.broadcast_to({values.stored(store)}, {box})"
+                        values.line(f"{matrix}.store({self.corner('first_row', start)}, {tile})")
+                    else:
+                        plain.append(store)
+                values.store_all(plain, body.axes)

@@ -1,0 +1,74 @@
+"""What the writers of every kind of GPU kernel share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from buildtool.compiler.backends.emitter import Scope
+from buildtool.compiler.backends.gpu.signature import Argument, Matrix
+from buildtool.compiler.backends.gpu.values import Values
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import Axis, Index
+from buildtool.compiler.ir.value import Load
+from buildtool.targets import GpuTarget
+
+SMALLEST_DOT = 16
+
+
+def dot_precision(arithmetic: str) -> str:
+    """Three TF32 products of split operands give float32's accuracy, far faster than the float32 units would."""
+    return "tf32x3" if arithmetic == "float32" else "tf32"
+
+
+def copy_engine_takes(matrix: Matrix) -> bool:
+    size = dtypes.BYTES[matrix.dtype]
+    sizes = (matrix.start, matrix.rows, matrix.columns, matrix.row_stride)
+    return (
+        matrix.dtype in ("float32", "int8", *dtypes.HALVES)
+        and not any(part.free_axes or part.buffers_read for part in sizes)
+        and all(part.divisor * size % 16 == 0 for part in (matrix.row_stride, matrix.start))
+        and (matrix.row_stride - matrix.columns).bounds[0] >= 0
+        and max(matrix.rows.bounds[1], matrix.columns.bounds[1]) < 2**31
+    )
+
+
+class Writer:
+    def __init__(self, values: Values, settings: Mapping[str, int], target: GpuTarget) -> None:
+        self.values, self.kernel, self.settings, self.target = values, values.kernel, settings, target
+        self.extra_arguments: list[Argument] = []
+        self.starts_early = target.capability >= 90
+        # No earlier kernel writes a weight, so fetching it need not wait.
+        for parameter in self.kernel.parameters if settings.get("prefetch") else ():
+            if parameter.constant:
+                values.line(f"bt.prefetch({parameter.name}, {parameter.elements * dtypes.BYTES[parameter.dtype]})")
+        if self.starts_early:
+            values.line("bt.follow_predecessor()")
+        values.line(f"block = {values.wide('tl.program_id(0)')}")
+
+    def write(self) -> Index:
+        """Writes the kernel's body, and returns how many blocks to launch."""
+        raise NotImplementedError
+
+    def takes(self, argument: Argument) -> str:
+        if argument not in self.extra_arguments:
+            self.extra_arguments.append(argument)
+        return argument.name
+
+    def corner(self, *coordinates: str) -> str:
+        """Where a box of the copy engine starts."""
+        return f"[{', '.join(at if self.values.bits == 32 else f'tl.cast({at}, tl.int32)' for at in coordinates)}]"
+
+    def tile(self, operand: Load, axes: tuple[Axis, Axis], shape: tuple[int, int]) -> str:
+        """A whole tile, with zeros where it overhangs, even if the operand does not vary along one of its sides."""
+        address = f"tl.broadcast_to({self.values.address(operand.buffer, operand.index[0])}, {shape})"
+        mask = self.values.mask(axes, operand.guard)
+        return f"bt.load({address}, {mask})" if mask else f"tl.load({address})"
+
+    @contextmanager
+    def rebinding(self, axes: Sequence[Axis]) -> Iterator[None]:
+        """Like a loop over `axes` that runs once: what is computed from them inside is forgotten afterwards."""
+        self.values.scopes.append(scope := Scope(frozenset(axes)))
+        yield
+        self.values.scopes.pop()
+        self.values.line(*scope.lines)
