@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.options import LowerOptions, TuneOptions, Workshop
 from buildtool.compiler.runtime import header
 from buildtool.compiler.schedule.constants import Preparation
+from buildtool.compiler.schedule.stand_in_sizes import with_sizes_from_data
 from buildtool.compiler.toolchain import Toolchain, Unit, digest_of
 from buildtool.compiler.tuning import tune
 from buildtool.targets import TARGETS, GpuTarget
@@ -67,7 +68,9 @@ def lower(graph: Graph, options: LowerOptions) -> Lowered:
 
 @_deep_recursion()
 def autotune(main: Program, options: TuneOptions, workshop: Workshop) -> Tuning:
-    return tune(main, backend_for(TARGETS[main.target], workshop), options, workshop)
+    points = options.points or (tuple((dim.name, dim.high) for dim in main.dims),)
+    complete = replace(options, points=tuple(with_sizes_from_data(main, point) for point in points))
+    return replace(tune(main, backend_for(TARGETS[main.target], workshop), complete, workshop), points=tuple(points))
 
 
 def archive_layout(main: Program, alignment: int) -> archive.Layout:

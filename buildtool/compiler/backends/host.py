@@ -8,9 +8,11 @@ from buildtool.archive import Layout
 from buildtool.compiler.backends.c_text import c_index, c_string, size_name
 from buildtool.compiler.backends.emitter import indented
 from buildtool.compiler.backends.interface import DeviceCode
+from buildtool.compiler.backends.steps import step_lines
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Index, Symbol
-from buildtool.compiler.ir.program import Buffer, Entry, Port, Program, Tuning
+from buildtool.compiler.ir.program import Buffer, Entry, Launch, Port, Program, Tuning
+from buildtool.compiler.ir.ranges import largest
 from buildtool.targets import CpuTarget, Target
 
 BLOCK_ALIGNMENT = 256
@@ -38,7 +40,7 @@ def program_source(
         "cpu_features": _array("char *const", [*map(c_string, features), "NULL"]),
         "gpu_capability": 0 if isinstance(target, CpuTarget) else target.capability,
         "default_threads": threads or 0,
-        "size_count": len(program.dims),
+        "size_count": len(program.dims) + max(len(_found_extents(entry)) for entry in program.entries),
         **_table("dim", "dims", [_record(c_string(d.name), d.low, d.high, d.multiple_of) for d in program.dims]),
         **_table("entry", "entries", entries),
         "check_count": len(program.flags),
@@ -69,7 +71,17 @@ def state_offsets(program: Program) -> tuple[dict[str, int], int]:
 
 
 def arena_bytes(entry: Entry, sizes: Mapping[str, int]) -> int:
-    return sum(_aligned(max(entry.buffer[name].bytes.at(sizes) for name in slot)) for slot in entry.slots)
+    return sum(_aligned(max(_most_bytes(entry, name).at(sizes) for name in slot)) for slot in entry.slots)
+
+
+def _most_bytes(entry: Entry, buffer: str) -> Index:
+    return largest(entry.buffer[buffer].bytes, entry.limits)
+
+
+def _found_extents(entry: Entry) -> list[Index]:
+    """The outputs' extents that depend on data. They follow the dims in the frame's sizes."""
+    extents = (extent for port in entry.outputs for extent in entry.buffer[port.buffer].shape)
+    return list(dict.fromkeys(extent for extent in extents if not extent.symbols.isdisjoint(entry.limits)))
 
 
 def _aligned(size: int) -> int:
@@ -82,34 +94,32 @@ def entry_functions(
     sizes = [f"const int64_t {size_name(dim)} = sizes[{at}];" for at, dim in enumerate(program.dims)]
     plan = ["slots[0] = 0;"]
     for at, slot in enumerate(entry.slots):
-        largest, *others = dict.fromkeys(c_index(entry.buffer[name].bytes) for name in slot)
+        most, *others = dict.fromkeys(c_index(_most_bytes(entry, name)) for name in slot)
         for other in others:
-            largest = f"bt_max({largest}, {other})"
-        plan.append(f"slots[{at + 1}] = slots[{at}] + bt_round_up({largest}, BT_BLOCK_ALIGNMENT);")
+            most = f"bt_max({most}, {other})"
+        plan.append(f"slots[{at + 1}] = slots[{at}] + bt_round_up({most}, BT_BLOCK_ALIGNMENT);")
+    found = {extent: f"sizes[{at}]" for at, extent in enumerate(_found_extents(entry), len(program.dims))}
     extents = [extent for port in entry.outputs for extent in entry.buffer[port.buffer].shape]
     planned = [f"int64_t slots[{len(entry.slots) + 1}];", f"plan_{number}(sizes, slots);"]
 
     local = {name: f"(void *)(frame->arena + slots[{at}])" for at, slot in enumerate(entry.slots) for name in slot}
     local |= {port.buffer: f"frame->inputs[{at}]" for at, port in enumerate(entry.inputs)}
     local |= {port.buffer: f"frame->outputs[{at}]" for at, port in enumerate(entry.outputs)}
-    run = ["const int64_t *sizes = frame->sizes;", *sizes, *planned, *_nearest_point(entry, tuning), "int status = 0;"]
-    for at, launch in enumerate(entry.launches):
-        name, kernel = program.kernel_names[launch.kernel], launch.kernel
-        pairs = zip(kernel.parameters, launch.arguments, strict=True)
-        fields = [f".{parameter.name} = {local.get(buffer) or places[buffer]}" for parameter, buffer in pairs]
-        fields += [f".{size_name(symbol)} = {size_name(symbol)}" for symbol in kernel.sizes]
-        call = f"(status = launch_{name}(frame, {at}, point, &({name}_arguments){{{', '.join(fields)}}}))"
-        touches_caller = any(entry.buffer[buffer].role in ("input", "output") for buffer in launch.arguments)
-        run.append(f"if ({call if on_cpu or touches_caller else f'!frame->patching && {call}'}) return status;")
+    run = ["int64_t *sizes = frame->sizes;", *sizes, *planned, *_nearest_point(entry, tuning), "int status = 0;"]
+    run += step_lines(program, entry, {**places, **local}, on_cpu)
+    run += [f"{place} = {c_index(extent)};" for extent, place in found.items()]
     return [
         *_function(f"void plan_{number}(const int64_t *sizes, int64_t *slots)", [*sizes, *plan]),
         *_function(
             f"int64_t arena_bytes_{number}(const int64_t *sizes)", [*planned, f"return slots[{len(entry.slots)}];"]
         ),
-        *_function(f"void bound_sizes_{number}(int64_t *sizes)", []),
+        *_function(
+            f"void bound_sizes_{number}(int64_t *sizes)",
+            [*sizes, *(f"{place} = {c_index(largest(extent, entry.limits))};" for extent, place in found.items())],
+        ),
         *_function(
             f"void output_extents_{number}(const int64_t *sizes, int64_t *extents)",
-            [*sizes, *(f"extents[{at}] = {c_index(extent)};" for at, extent in enumerate(extents))],
+            [*sizes, *(f"extents[{at}] = {found.get(each) or c_index(each)};" for at, each in enumerate(extents))],
         ),
         *_function(f"int run_{number}(bt_frame *frame)", [*run, "return status;"]),
     ]
@@ -126,7 +136,8 @@ def _nearest_point(entry: Entry, tuning: Tuning) -> list[str]:
     return [
         f"const double distances[] = {{{', '.join(distances)}}};",
         "int point = 0;",
-        f"for (int other = 1; other < {len(tuning.points)}; other++) point = distances[other] < distances[point] ? other : point;",
+        f"for (int other = 1; other < {len(tuning.points)}; other++)",
+        "    point = distances[other] < distances[point] ? other : point;",
     ]
 
 
@@ -156,7 +167,7 @@ def _entry_record(program: Program, entry: Entry, number: int) -> str:
         specs(entry.outputs),
         len(entry.launches),
         names,
-        0,
+        int(any(not isinstance(step, Launch) for step in entry.steps)),
         *functions,
     )
 

@@ -2,19 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Check, Compute, Node, Operation, Origin, Source
-from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, IndexLike, Shape, as_index, product
+from buildtool.compiler.ir.graph import (
+    EFFECTS,
+    Check,
+    Compute,
+    Measure,
+    Node,
+    Operation,
+    Origin,
+    Region,
+    Require,
+    Result,
+    Source,
+    Variable,
+)
+from buildtool.compiler.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    Shape,
+    Symbol,
+    as_index,
+    maximum,
+    minimum,
+    product,
+)
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import (
     TRUE,
+    Apply,
     Const,
     Formula,
     Load,
+    NonNegative,
     Number,
     Reduce,
     Value,
@@ -22,10 +51,12 @@ from buildtool.compiler.ir.value import (
     cast,
     const,
     from_index,
+    inside,
     reduce,
 )
 
 Element = Callable[..., Value]
+UNBOUNDED = 2**62  # the limit of a number from data that nothing constrains
 
 
 class Unsupported(Exception):
@@ -90,20 +121,52 @@ def element_as(operand: Operand, dtype: str, index: Sequence[IndexLike] = ()) ->
     return cast(operand, dtype) if isinstance(operand, Value) else const(operand, dtype)
 
 
+def filled(shape: Sequence[IndexLike], dtype: str, fill: Number) -> Tensor:
+    return Tensor(dtype, formula_of(shape, lambda *_: const(fill, dtypes.computed_as(dtype))))
+
+
+def require_bounded(shape: Shape) -> None:
+    if any(extent.bounds[1] > UNBOUNDED >> 20 for extent in shape if any(s.from_data for s in extent.symbols)):
+        raise Unsupported("a size that depends on data and has no upper bound; state one with torch._check(n <= LIMIT)")
+
+
 def replaced(index: Sequence[Any], dimension: int, at: Any) -> tuple[Any, ...]:
     return (*index[:dimension], at, *index[dimension + 1 :])
 
 
-class Builder:
-    """Collects one function's nodes. `results` and `origin` describe the operator being translated."""
+@dataclass
+class Call:
+    """What PyTorch knows of the operator being translated. Each is worked out only if the translation asks."""
 
-    def __init__(self, prefix: str) -> None:
+    origin: Origin = field(default_factory=Origin)
+    describe: Callable[[], list[Type]] = list
+    common_dtype: Callable[[], str] = str
+    # The size that depends on data, if tracing has tied it to other sizes; or else the range that it must lie in.
+    unknown_size: Callable[[], Index | tuple[int, int]] = lambda: (-UNBOUNDED, UNBOUNDED)
+    changes: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # arguments, and their new values
+
+    @cached_property
+    def results(self) -> list[Type]:
+        return self.describe()
+
+
+class Builder:
+    """Collects one function's nodes."""
+
+    def __init__(self, prefix: str, size_numbers: Iterator[int] | None = None) -> None:
         self.nodes: dict[str, Node] = {}
-        self.results: list[Type] = []
-        self.origin = Origin()
-        self.common_dtype: Callable[[], str] = lambda: self.dtype
-        self._prefix = prefix
+        self.call = Call()
+        self._prefix, self._size_numbers = prefix, size_numbers or itertools.count()
         self._open_reductions = 0
+        self._in_regions: set[str] = set()
+
+    @property
+    def outer_nodes(self) -> tuple[Node, ...]:
+        return tuple(node for name, node in self.nodes.items() if name not in self._in_regions)
+
+    @property
+    def results(self) -> list[Type]:
+        return self.call.results
 
     @property
     def shape(self) -> Shape:
@@ -120,8 +183,11 @@ class Builder:
     def add(
         self, operation: Operation, shape: Sequence[IndexLike], dtype: str, keeps_precision: bool = False
     ) -> Tensor:
-        name = f"{self._prefix}%{len(self.nodes)}"
-        node = Node(name, dtype, tuple(map(as_index, shape)), operation, self.origin, keeps_precision)
+        name, extents = f"{self._prefix}%{len(self.nodes)}", tuple(map(as_index, shape))
+        if ZERO in extents and not isinstance(operation, (*EFFECTS, Variable)):
+            return filled(extents, dtype, 0)
+        require_bounded(extents)
+        node = Node(name, dtype, extents, operation, self.call.origin, keeps_precision)
         self.nodes[name] = node
         return Tensor(dtype, node.formula)
 
@@ -129,6 +195,8 @@ class Builder:
         self, shape: Sequence[IndexLike], dtype: str, element: Element, keeps_precision: bool = False
     ) -> Tensor:
         """A new tensor, whose elements are converted to `dtype`."""
+        if ZERO in map(as_index, shape):
+            return filled(shape, dtype, 0)
         formula = formula_of(shape, lambda *index: self._converted(element(*index), dtype))
         value = formula.value
         plain_load = isinstance(value, Load) and value.guard is TRUE and len(find(Load, value)) == 1
@@ -159,8 +227,46 @@ class Builder:
 
     def check(self, shape: Sequence[IndexLike], holds: Element, message: str) -> None:
         formula = formula_of(shape, holds)
-        if formula.value is not TRUE:
+        if formula.value is not TRUE and ZERO not in formula.shape:
             self.add(Check(formula, message), (0,), "bool")
+
+    def require(self, holds: Value, message: str) -> None:
+        """Checks a single condition and ends the call at once if it is false, so that indices may rely on it."""
+        if holds is TRUE:
+            return
+        if (margin := _margin(holds)) is None:
+            margin = -self.measure(cast(~holds, "int64"), 0, 1, message)
+        self.add(Require(margin, message), (0,), "bool")
+
+    def measure(self, value: Value, low: int, limit: IndexLike, message: str) -> Index:
+        """A size that the run reads from data. The call fails unless it lies from `low` to `limit`."""
+        symbol = Symbol(f"?{next(self._size_numbers)}", low, max(as_index(limit).bounds[1], low), 1)
+        self.add(Measure(symbol, cast(value, "int64"), as_index(limit), message), (), "int64")
+        return symbol.index
+
+    def result_size(self, value: Value, low: int = 0, limit: IndexLike = UNBOUNDED) -> Index:
+        """The size that the operator takes from data, held to what the model has asserted about it."""
+        traced = self.call.unknown_size()
+        if isinstance(traced, Index):
+            message = f"a size that depends on data is not {traced}, as the model needs"
+            self.require(inside(self.measure(value, low, limit, message) - traced, 1), message)
+            return traced
+        low, limit = max(low, traced[0]), minimum(limit, traced[1])
+        span = f"{'-inf' if low <= -UNBOUNDED else low} to {'inf' if limit.constant == UNBOUNDED else limit}"
+        return self.measure(value, low, limit, f"a size that depends on data is outside the model's range of {span}")
+
+    def variable(self, first: Tensor) -> Tensor:
+        return self.add(Variable(first.formula), first.shape, first.dtype, keeps_precision=True)
+
+    def region(self, condition: Tensor, body: Callable[[], Sequence[tuple[Tensor, Tensor]]], repeats: bool) -> None:
+        """Runs what `body` builds if, or while, a variable is true. `body` pairs variables with their new values."""
+        start, call = len(self.nodes), self.call
+        assignments = tuple(Result(_name_of(old), old.dtype, new.formula) for old, new in body() if new != old)
+        made = [node for name, node in list(self.nodes.items())[start:] if name not in self._in_regions]
+        nodes = tuple(node for node in made if not isinstance(node.operation, Source))
+        self._in_regions.update(node.name for node in nodes)
+        self.call = call
+        self.add(Region(_name_of(condition), nodes, assignments, repeats), (0,), "bool")
 
     def _stored_as(self, value: Value) -> str:
         assert isinstance(value, Load)
@@ -168,3 +274,22 @@ class Builder:
 
     def _converted(self, value: Value, dtype: str) -> Value:
         return value if isinstance(value, Load) and self._stored_as(value) == dtype else cast(value, dtype)
+
+
+def _name_of(variable: Tensor) -> str:
+    (name,) = variable.formula.buffers_read
+    return name
+
+
+def _margin(condition: Value) -> Index | None:
+    """An index that is negative just where a condition on sizes is false."""
+    if isinstance(condition, Const):
+        return as_index(int(condition.value) - 1)
+    if isinstance(condition, NonNegative):
+        return None if condition.buffers_read else condition.index
+    if not isinstance(condition, Apply) or condition.op not in ("and", "or", "not"):
+        return None
+    first, last = _margin(condition.arguments[0]), _margin(condition.arguments[-1])
+    if first is None or last is None:
+        return None
+    return -1 - first if condition.op == "not" else (minimum if condition.op == "and" else maximum)(first, last)

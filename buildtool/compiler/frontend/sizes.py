@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from buildtool.compiler.frontend.builder import Scalar, Unsupported
+from buildtool.compiler.frontend.builder import UNBOUNDED, Scalar, Unsupported, element_as
 from buildtool.compiler.ir.index import Index, Symbol, as_index, ceil_divide, maximum, minimum, product, total
 from buildtool.compiler.ir.value import Value, apply, cast, const, from_index
 from buildtool.compiler.options import Extent
@@ -20,10 +20,15 @@ _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 _TO_INTEGER = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "rint"}
 
 
+class UnknownSize(Unsupported):
+    """An expression has a symbol that no operator has given a value yet."""
+
+
 class Sizes:
     def __init__(self, dims: Sequence[Symbol]) -> None:
         self._dims = {dim.name: dim for dim in dims}
         self._known: dict[Any, Index] = {}
+        self._floats: dict[Any, Value] = {}
 
     def declared(self, extent: Extent) -> Index:
         if extent.dim is None:
@@ -40,6 +45,29 @@ class Sizes:
                     offset, scale = int(expression.subs(symbol, 0)), int(expression.coeff(symbol))
                     self._known.setdefault(symbol, (declared - offset) // scale)
 
+    def learn_from_data(self, traced: Any, found: Scalar) -> None:
+        """Ties a symbol that tracing made up for an operator's result to what its translation found."""
+        if not isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return
+        if isinstance(traced, torch.SymFloat):
+            self._floats.setdefault(traced.node.expr, element_as(found, "float64"))
+        elif isinstance(found, Index | int):
+            for expression in (traced.node._expr, traced.node.expr):
+                is_flag = isinstance(expression, sympy.Eq) and expression.rhs == 1
+                if (symbol := expression.lhs if is_flag else expression).is_Symbol:
+                    self._known.setdefault(symbol, as_index(found))
+
+    def index_or_range(self, traced: Any) -> Index | tuple[int, int]:
+        if isinstance(traced, torch.SymBool):
+            return 0, 1
+        try:
+            return self.index(traced)
+        except UnknownSize:
+            if not traced.node.expr.is_Symbol:
+                raise
+            bounds = traced.node.shape_env.bound_sympy(traced.node.expr)
+            return int(max(bounds.lower, -UNBOUNDED)), int(min(bounds.upper, UNBOUNDED))
+
     def index(self, size: int | torch.SymInt) -> Index:
         return self._index(size.node.expr) if isinstance(size, torch.SymInt) else as_index(size)
 
@@ -48,9 +76,12 @@ class Sizes:
         if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
             return number  # type: ignore[no-any-return]
         if isinstance(number, torch.SymInt):
-            index = self.index(number)
+            try:
+                index = self.index(number)
+            except Unsupported:
+                return self.value(number.node.expr)
             return index if index.constant is None else index.constant
-        return self._value(number.node.expr)
+        return self.value(number.node.expr)
 
     def _index(self, expression: Any) -> Index:
         if expression in self._known:
@@ -61,7 +92,7 @@ class Sizes:
         if kind in _TO_INTEGER or kind in ("floor", "ceiling"):
             return self._rounded(kind, expression.args[0])
         if kind == "Symbol":
-            raise Unsupported("a size that depends on data")
+            raise UnknownSize("a size that depends on data")
         parts = [self._index(argument) for argument in expression.args]
         if kind in ("Add", "Mul"):
             return total(parts) if kind == "Add" else product(parts)
@@ -109,15 +140,24 @@ class Sizes:
             return self._index(expression), as_index(1)
         raise Unsupported(f"a size computed in floating point from {expression}")
 
-    def _value(self, expression: Any) -> Value:
+    def value(self, expression: Any) -> Value:
         kind = type(expression).__name__
+        if expression in self._floats:
+            return self._floats[expression]
+        if kind == "Symbol" and not expression.is_integer:
+            raise UnknownSize("a number that depends on data")
         if kind in ("BooleanTrue", "BooleanFalse"):
             return const(bool(expression), "bool")
         if getattr(expression, "is_integer", False):
-            return from_index(self._index(expression))
+            try:
+                return from_index(self._index(expression))
+            except Unsupported:
+                if kind in _TO_INTEGER:
+                    return cast(apply(_TO_INTEGER[kind], cast(self.value(expression.args[0]), "float64")), "int64")
+                raise
         if expression.is_Number:
             return const(float(expression), "float64")
-        parts = [self._value(argument) for argument in expression.args]
+        parts = [self.value(argument) for argument in expression.args]
         if kind in ("And", "Or", "Not"):
             return ~parts[0] if kind == "Not" else functools.reduce(getattr(operator, f"{kind.lower()}_"), parts)
         if not all(part.dtype == "int64" for part in parts) or not isinstance(expression, sympy.Rel):

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import operator
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
-from buildtool.compiler.frontend.builder import Builder, Tensor, Type, Unsupported, element_as
-from buildtool.compiler.frontend.normalise import is_symbolic_scalar, normalise, wrapped_call
-from buildtool.compiler.frontend.operators import translation_of
+from buildtool.compiler.frontend.aliasing import Reference
+from buildtool.compiler.frontend.builder import Builder, Tensor, Type, Unsupported, filled, require_bounded
+from buildtool.compiler.frontend.control_flow import CONTROL_FLOW
+from buildtool.compiler.frontend.dispatch import Dispatcher, Untranslated
+from buildtool.compiler.frontend.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
 from buildtool.compiler.frontend.sizes import Sizes
-from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Function, Graph, Origin, Result
+from buildtool.compiler.ir.graph import Function, Graph, Origin, Result, Source
 from buildtool.compiler.ir.index import Symbol
-from buildtool.compiler.ir.value import const
 from buildtool.compiler.options import Dim, TensorInput
 from buildtool.errors import CompileError
 
@@ -42,13 +47,17 @@ class ExportedEntry:
 
 def translate(entries: Sequence[ExportedEntry], dims: Sequence[Dim]) -> tuple[Graph, dict[str, torch.Tensor]]:
     symbols = tuple(_symbol(dim) for dim in dims)
-    programs = [normalise(entry.program) for entry in entries]
-    weights = _Weights(programs)
-    functions = tuple(
-        _Translator(entry, program, Sizes(symbols), weights).function()
-        for entry, program in zip(entries, programs, strict=True)
-    )
-    return Graph(symbols, functions), weights.tensors
+    weights, size_numbers = _Weights(), itertools.count()
+    functions = [_Translator(entry, Sizes(symbols), weights, size_numbers).function() for entry in entries]
+    state = {result.name for function in functions for result in function.mutations} & weights.tensors.keys()
+    weights.require_separate(state)
+    return Graph(symbols, tuple(_with_state(function, state) for function in functions)), weights.tensors
+
+
+def _with_state(function: Function, state: set[str]) -> Function:
+    """What any entry point changes is state for all of them."""
+    nodes = (replace(node, operation=Source("state")) if node.name in state else node for node in function.nodes)
+    return replace(function, nodes=tuple(nodes))
 
 
 def _symbol(dim: Dim) -> Symbol:
@@ -56,134 +65,155 @@ def _symbol(dim: Dim) -> Symbol:
     return Symbol(dim.name, -(-dim.min // step) * step, dim.max // step * step, step)
 
 
-def _dtype(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if name not in dtypes.BYTES:
-        raise Unsupported(f"the dtype {name}")
-    return name
-
-
 class _Weights:
     """The raw weights by name. Tied ones go by the first name met."""
 
-    def __init__(self, programs: Sequence[ExportedProgram]) -> None:
+    def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._names: dict[tuple[Any, ...], str] = {}
-        self.mutated = {
-            self.name(program, spec.target)
-            for program in programs
-            for spec in program.graph_signature.output_specs
-            if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION")
-        }
 
-    @staticmethod
-    def tensor(program: ExportedProgram, target: str) -> torch.Tensor:
-        return (program.constants if target in program.constants else program.state_dict)[target].detach()
-
-    def name(self, program: ExportedProgram, target: str) -> str:
-        tensor = self.tensor(program, target)
+    def name(self, tensor: torch.Tensor, name: str) -> str:
         place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if place not in self._names:
-            name = target.removeprefix("model.")
             while name in self.tensors:
                 name += "'"
             self._names[place], self.tensors[name] = name, tensor
         return self._names[place]
 
+    def require_separate(self, state: set[str]) -> None:
+        """Each weight gets memory of its own, so a change to one could not show in another."""
+
+        def span(tensor: torch.Tensor) -> range:
+            reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            return range(tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size())
+
+        spans = {name: span(tensor) for name, tensor in self.tensors.items() if state and tensor.numel()}
+        for name, (other, theirs) in itertools.product(sorted(state & spans.keys()), spans.items()):
+            if other != name and theirs.start < spans[name].stop and spans[name].start < theirs.stop:
+                raise CompileError(
+                    f"the model changes {name}, which shares memory with {other}; "
+                    "keep one buffer and take views of it in forward()"
+                )
+
 
 class _Translator:
-    def __init__(self, entry: ExportedEntry, program: ExportedProgram, sizes: Sizes, weights: _Weights) -> None:
-        self._entry, self._program, self._sizes, self._weights = entry, program, sizes, weights
-        self._builder = Builder(entry.name)
-        self._sources: dict[str, str] = {}
+    def __init__(self, entry: ExportedEntry, sizes: Sizes, weights: _Weights, size_numbers: Iterator[int]) -> None:
+        self._entry, self._program, self._sizes, self._weights = entry, normalise(entry.program), sizes, weights
+        self._builder = Builder(entry.name, size_numbers)
+        traced = (leaf for node in self._program.graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+        fake_mode = next((leaf.fake_mode for leaf in traced if isinstance(leaf, FakeTensor)), None) or FakeTensorMode()
+        self._dispatcher = Dispatcher(self._builder, sizes, fake_mode, self._constant)
+        self._dispatcher.aliases_matter = any(
+            isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+            for node in calls(self._program.graph_module)
+        )
+        self._sources: dict[str, tuple[Reference, Tensor]] = {}  # each with its value as the call begins
+        self._targets: dict[str, Reference] = {}  # by the signature's names
 
     def function(self) -> Function:
+        fake_mode = self._dispatcher.fake_mode
+        allowed, fake_mode.allow_non_fake_inputs = fake_mode.allow_non_fake_inputs, True
         try:
-            returned = self._run(self._program.graph_module, self._arguments())
+            outputs = self._outputs(self._run(self._program.graph_module, self._arguments()))
         except Unsupported as reason:
-            raise CompileError(f"{self._entry.name}: {reason} is not supported") from None
-        names = iter(self._entry.outputs)
-        outputs, mutations = [], []
-        for spec, result in zip(self._program.graph_signature.output_specs, returned, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT:
-                outputs.append(Result(next(names), result.dtype, result.formula))
-            else:
-                mutations.append(Result(self._sources[spec.target], result.dtype, result.formula))
+            raise CompileError(f"{self._entry.name} is not supported with {reason}") from None
+        finally:
+            fake_mode.allow_non_fake_inputs = allowed
+        mutations = tuple(
+            Result(name, first.dtype, reference.read().formula)
+            for name, (reference, first) in self._sources.items()
+            if reference.read() != first
+        )
+        for result in mutations:
+            if result.name not in self._builder.nodes:
+                raise CompileError(f"the model changes {result.name}; register it as a buffer to make it state")
         inputs = tuple(f"input {declared.name}" for declared in self._entry.inputs)
-        return Function(self._entry.name, inputs, tuple(self._builder.nodes.values()), (*outputs,), (*mutations,))
+        return Function(self._entry.name, inputs, self._builder.outer_nodes, outputs, mutations)
+
+    def _outputs(self, returned: Sequence[Reference]) -> tuple[Result, ...]:
+        names, outputs = iter(self._entry.outputs), []
+        values = [reference.read() for reference in returned]
+        for spec, value in zip(self._program.graph_signature.output_specs, values, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                require_bounded(value.shape)
+                outputs.append(Result(next(names), value.dtype, value.formula))
+            else:
+                self._targets[spec.target].write(self._builder, value)
+        return tuple(outputs)
 
     def _arguments(self) -> list[Any]:
         placeholders = self._program.graph.find_nodes(op="placeholder")
         declared_inputs = iter(self._entry.inputs)
+        changed = {spec.target for spec in self._program.graph_signature.output_specs}
         arguments: list[Any] = []
         for spec, placeholder in zip(self._program.graph_signature.input_specs, placeholders, strict=True):
+            traced = placeholder.meta.get("val")
             if spec.kind == InputKind.USER_INPUT:
                 declared = next(declared_inputs)
                 shape = tuple(self._sizes.declared(extent) for extent in declared.shape)
-                for traced, extent in zip(placeholder.meta["val"].shape, shape, strict=True):
-                    self._sizes.learn(traced, extent)
-                name = self._sources[spec.arg.name] = f"input {declared.name}"
-                arguments.append(self._builder.source(name, "input", Type(shape, declared.dtype)))
-            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
-                arguments.append(self._weight(spec) if placeholder.users or self._weights.mutated else None)
-            else:
+                for size, extent in zip(traced.shape, shape, strict=True):
+                    self._sizes.learn(size, extent)
+                name = f"input {declared.name}"
+                value = self._builder.source(name, "input", Type(shape, declared.dtype))
+            elif spec.kind not in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
                 raise Unsupported(f"an input of kind {spec.kind.name.lower()}")
+            elif placeholder.users or spec.target in changed:
+                name, value = self._weight(spec)
+            else:
+                arguments.append(None)
+                continue
+            reference, _ = self._sources.setdefault(name, (Reference(traced, value), value))
+            self._targets[spec.target or spec.arg.name] = reference
+            arguments.append(reference)
         return arguments
 
-    def _weight(self, spec: Any) -> Tensor:
-        tensor = self._weights.tensor(self._program, spec.target)
-        kind = self._type(tensor)
-        if spec.kind == InputKind.CONSTANT_TENSOR and tensor.numel() == 1 and not self._weights.mutated:
-            literal = const(tensor.item(), dtypes.computed_as(kind.dtype))
-            return self._builder.compute(kind.shape, kind.dtype, lambda *_: literal)
-        name = self._sources[spec.target] = self._weights.name(self._program, spec.target)
-        role = "parameter" if spec.kind == InputKind.PARAMETER else "constant"
-        return self._builder.source(name, "state" if name in self._weights.mutated else role, kind)
+    def _weight(self, spec: Any) -> tuple[str, Tensor]:
+        program, name = self._program, spec.target.removeprefix("model.")
+        tensor = (program.constants if spec.target in program.constants else program.state_dict)[spec.target].detach()
+        if spec.kind == InputKind.CONSTANT_TENSOR and tensor.numel() == 1:
+            return name, self._constant(tensor)
+        name, role = self._weights.name(tensor, name), "parameter" if spec.kind == InputKind.PARAMETER else "constant"
+        return name, self._builder.source(name, role, self._dispatcher.type_of(tensor))
+
+    def _constant(self, tensor: torch.Tensor) -> Tensor:
+        """Numbers that are written in the code, as opposed to weights."""
+        with _disable_current_modes():
+            kind = self._dispatcher.type_of(tensor)
+            if tensor.numel() <= 1:
+                return filled(kind.shape, kind.dtype, tensor.item() if tensor.numel() else 0)
+            digest = hashlib.blake2b(repr((kind, tensor.tolist())).encode(), digest_size=6).hexdigest()
+            name = f"literal {digest}"
+            self._weights.tensors.setdefault(name, tensor.clone())
+        return self._builder.source(name, "constant", kind)
 
     def _run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
+                found = operator.attrgetter(node.target)(module)
+                values[node] = Reference(found, self._constant(found)) if isinstance(found, torch.Tensor) else found
             elif node.op == "call_function":
                 try:
                     values[node] = self._call(node, values)
                 except Unsupported as reason:
-                    raise CompileError(_refusal(node, str(reason))) from None
+                    raise CompileError(_refusal(node, reason)) from None
         return map_arg(module.graph.output_node().args[0], values.__getitem__)
 
     def _call(self, node: Node, values: dict[Node, Any]) -> Any:
+        traced = node.meta.get("val")
         if is_symbolic_scalar(node):
-            return self._sizes.scalar(node.meta["val"])
+            return traced
         if wrapped := wrapped_call(node):
             return self._run(*map_arg(wrapped, values.__getitem__))
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             return arguments[0][arguments[1]]
-        translation = translation_of(node.target)
-        if translation is None:
-            raise Unsupported("")
-        builder, traced = self._builder, node.meta.get("val")
-        tensors = traced if isinstance(traced, list | tuple) else [traced]
-        builder.results = [self._type(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        builder.origin = _origin(node)
-        builder.common_dtype = lambda: _common_dtype(node)
-        result = translation(builder, *arguments, **keywords)
-        if isinstance(result, Tensor) and result.dtype != builder.dtype:  # an in-place operator keeps its dtype
-            return builder.result(lambda *index: element_as(result, builder.dtype, index))
-        return result
-
-    def _type(self, tensor: torch.Tensor) -> Type:
-        if tensor.layout != torch.strided:
-            raise Unsupported("a sparse tensor")
-        return Type(tuple(self._sizes.index(size) for size in tensor.shape), _dtype(tensor.dtype))
-
-
-def _common_dtype(node: Node) -> str:
-    """The dtype to which PyTorch promotes an operator's first two arguments."""
-    stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-    pair = map_arg(node.args[:2], lambda argument: argument.meta["val"])
-    return _dtype(torch.result_type(*(stand_ins.get(type(side), side) for side in pair)))
+        self._dispatcher.origin = _origin(node)
+        if isinstance(node.target, torch._ops.OpOverload):
+            return self._dispatcher.call(node.target, arguments, keywords, traced)
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
+            return CONTROL_FLOW[node.target.name()](self._dispatcher, self._run, traced, *arguments)
+        raise Unsupported("")
 
 
 def _model_frame(node: Node) -> re.Match[str] | None:
@@ -206,7 +236,12 @@ def _origin(node: Node) -> Origin:
     )
 
 
-def _refusal(node: Node, reason: str) -> str:
-    message = f"the operator {node.target} is not supported" + (f" with {reason}" if reason else "")
+def _refusal(node: Node, reason: Unsupported) -> str:
+    message = f"the operator {node.target} is not supported" + (f" with {reason}" if str(reason) else "")
+    if isinstance(reason, Untranslated):
+        if reason.op.namespace not in ("aten", "prims"):
+            message += "; give it a decomposition into PyTorch's operators, with torch._decomp.register_decomposition"
+        elif reason.op.__name__.partition(".")[0] not in str(node.target):
+            message += f": it needs {reason.op}"
     frame = _model_frame(node)
     return f"{frame['file']}:{frame['line']}: {message}\n    {frame['code']}" if frame else message

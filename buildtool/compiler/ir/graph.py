@@ -5,10 +5,12 @@ Views are not nodes. They are the indices with which a formula loads from the no
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from buildtool.compiler.ir.index import Axis, Shape, Symbol
-from buildtool.compiler.ir.term import Term
+from buildtool.compiler.ir.index import Axis, Index, Shape, Symbol
+from buildtool.compiler.ir.term import Mapper, Term
 from buildtool.compiler.ir.value import Formula, Value, axes_of, load
 
 
@@ -39,7 +41,10 @@ class Compute(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Write(Term):
-    """At each point of `axes` where `guard` holds, puts `value` at `index`. `combine` is `set` or `add`."""
+    """At each point of `axes` where `guard` holds, puts `value` at `index`.
+
+    `combine` is `set`, `add`, or `max` for 32-bit and 64-bit integers.
+    """
 
     axes: tuple[Axis, ...]
     index: Shape
@@ -66,6 +71,61 @@ class Check(Operation):
 
     holds: Formula
     message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Operation):
+    """Gives `symbol` its value for all later nodes. The call ends unless it lies from `symbol.low` to `limit`."""
+
+    symbol: Symbol
+    value: Value
+    limit: Index
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Require(Operation):
+    """Ends the call if `margin` is negative. Unlike after a Check, later nodes may rely on it to stay in bounds."""
+
+    margin: Index
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Operation):
+    """Holds `first` until a Region assigns to it. Only nodes inside or after that Region read it."""
+
+    first: Formula
+
+
+@dataclass(frozen=True, eq=False)
+class Region(Operation):
+    """If the Variable named `condition` is true, runs `nodes` and then assigns to Variables, all at once.
+
+    Where it `repeats`, it does so until the condition is false. To the passes it is one node, without elements.
+    """
+
+    condition: str
+    nodes: tuple[Node, ...]
+    assignments: tuple[Result, ...]
+    repeats: bool
+
+    @cached_property
+    def children(self) -> tuple[Term, ...]:
+        return (*(node.operation for node in self.nodes), *(result.formula for result in self.assignments))
+
+    @cached_property
+    def buffers_read(self) -> frozenset[str]:
+        variables = frozenset((self.condition, *(result.name for result in self.assignments)))
+        return variables.union(*(child.buffers_read for child in self.children)) - {node.name for node in self.nodes}
+
+    def map(self, change: Mapper) -> Region:
+        nodes = tuple(replace(node, operation=change(node.operation)) for node in self.nodes)
+        assignments = tuple(replace(result, formula=change(result.formula)) for result in self.assignments)
+        return Region(self.condition, nodes, assignments, self.repeats)
+
+
+EFFECTS = (Check, Measure, Require, Region)  # these matter although nothing reads them
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +214,14 @@ class Function:
     nodes: tuple[Node, ...]
     outputs: tuple[Result, ...]
     mutations: tuple[Result, ...] = ()
+
+
+def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The nodes in order, with those of each Region before it."""
+    for node in nodes:
+        if isinstance(node.operation, Region):
+            yield from every_node(node.operation.nodes)
+        yield node
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,11 @@ class Symbol(Atom):
     def bounds(self) -> tuple[int, int]:
         return self.low, self.high
 
+    @property
+    def from_data(self) -> bool:
+        """Whether the run computes it. The others are dims, which the inputs' shapes give."""
+        return self.name.startswith("?")
+
 
 @dataclass(frozen=True, eq=False)
 class Axis(Atom):

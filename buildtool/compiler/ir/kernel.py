@@ -15,7 +15,7 @@ PANEL = 16  # the columns in each panel of a CPU product's packed right operand
 
 @dataclass(frozen=True, eq=False)
 class Store(Term):
-    """Where `guard` holds, puts `value` at `index`. `combine` is `set` or `add`."""
+    """Where `guard` holds, puts `value` at `index`. `combine` is `set`, `add` or `max`."""
 
     buffer: str
     index: Shape

@@ -38,6 +38,43 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Bind:
+    """Reads a size from a buffer. Unless it lies from `symbol.low` to `limit`, the call fails as `flag` says."""
+
+    symbol: Symbol
+    buffer: str
+    limit: Index
+    flag: str
+
+
+@dataclass(frozen=True)
+class Assert:
+    """Fails the call, as `flag` says, if `margin` is negative."""
+
+    margin: Index
+    flag: str
+
+
+@dataclass(frozen=True)
+class Enter:
+    """Skips to the matching Leave unless the buffer holds true."""
+
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Where it `repeats`, goes back to the matching Enter."""
+
+    buffer: str
+    repeats: bool
+
+
+HostStep = Bind | Assert | Enter | Leave
+Step = Launch | HostStep
+
+
+@dataclass(frozen=True)
 class Port:
     """An input or an output, under the name that callers know."""
 
@@ -51,16 +88,21 @@ class Entry:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     buffers: tuple[Buffer, ...]
-    steps: tuple[Launch, ...]
+    steps: tuple[Step, ...]
     slots: tuple[tuple[str, ...], ...]  # the arena, in order: each slot is scratch buffers that take turns
 
     @cached_property
     def buffer(self) -> dict[str, Buffer]:
         return {buffer.name: buffer for buffer in self.buffers}
 
-    @property
+    @cached_property
     def launches(self) -> tuple[Launch, ...]:
-        return self.steps
+        return tuple(step for step in self.steps if isinstance(step, Launch))
+
+    @cached_property
+    def limits(self) -> dict[Symbol, Index]:
+        """Each size that depends on data, in the order that the run finds them, with the most that it can be."""
+        return {step.symbol: step.limit for step in self.steps if isinstance(step, Bind)}
 
 
 @dataclass(frozen=True)

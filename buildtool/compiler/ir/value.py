@@ -205,7 +205,9 @@ class Apply(Value):
 
     def map(self, change: Mapper) -> Value:
         arguments = [change(argument) for argument in self.arguments]
-        return cast(arguments[0], self.dtype) if self.op == "cast" else apply(self.op, *arguments)
+        if self.op in ("cast", "reinterpret"):
+            return (cast if self.op == "cast" else reinterpret)(arguments[0], self.dtype)
+        return apply(self.op, *arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -333,6 +335,8 @@ def indirect(value: Value, extent: Index) -> Index:
 
 def reduce(op: str, axes: Sequence[Axis], body: Value) -> Value:
     looped = tuple(axis for axis in axes if axis.extent is not ONE)
+    if any(axis.extent is ZERO for axis in looped):
+        return Reduce(op, looped, body).neutral
     return Reduce(op, looped, body) if looped else body
 
 
@@ -347,6 +351,12 @@ def cast(value: Value, dtype: str) -> Value:
     if isinstance(value, Const) and (dtypes.is_float(dtype) or abs(value.value) < 2**63):
         return const(value.value, dtype)
     return Apply("cast", (value,), dtype)
+
+
+def reinterpret(value: Value, dtype: str) -> Value:
+    """The same bits as another dtype of 32 or 64 bits."""
+    assert dtypes.BYTES[dtype] == dtypes.BYTES[value.dtype] >= 4
+    return value if value.dtype == dtype else Apply("reinterpret", (value,), dtype)
 
 
 def where(condition: Value, chosen: Value | Number, otherwise: Value | Number) -> Value:
@@ -376,6 +386,8 @@ def apply(op: str, *operands: Value | Number) -> Value:
     arguments = tuple(operand if isinstance(operand, Value) else const(operand, dtype) for operand in operands)
     assert op in CHEAP or op in COSTLY, f"there is no scalar function {op}"
     assert all(argument.dtype == dtype for argument in arguments[op == "where" :]), f"{op} mixes dtypes"
+    if dtype == "bool" and op in ("lt", "le"):
+        return apply("and" if op == "lt" else "or", ~arguments[0], arguments[1])
     if dtype == "bool":
         op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
     simpler = _simplify(op, arguments, dtype)

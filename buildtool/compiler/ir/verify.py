@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Function
+from buildtool.compiler.ir.graph import Function, Region, every_node
 from buildtool.compiler.ir.index import ONE, Axis, Index, Symbol
 from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Store
 from buildtool.compiler.ir.program import Entry, Program
@@ -23,8 +23,11 @@ def _require(holds: object, fault: str) -> None:
 
 
 def verify_function(function: Function) -> None:
-    defined = {}
-    for node in function.nodes:
+    defined: dict[str, tuple[int, str]] = {}
+    for node in every_node(function.nodes):
+        if isinstance(node.operation, Region):
+            _require(node.operation.buffers_read <= defined.keys(), f"{node.name} reads what does not exist")
+            continue
         for element in find(Load, node.operation):
             _require(element.buffer in defined, f"{node.name} reads {element.buffer} before it exists")
             rank, dtype = defined[element.buffer]
@@ -91,6 +94,8 @@ def _stays_inside(offset: Index, elements: Index) -> bool:
     """Exact for an offset that is linear in its axes, at the corners of the sizes. Others get the benefit of doubt."""
     axes = [atom for atom in offset.atoms if atom.free_axes or atom.buffers_read]
     if not all(isinstance(axis, Axis) and not offset.split(axis)[0].free_axes for axis in axes):
+        return True
+    if any(symbol.from_data for symbol in offset.symbols | elements.symbols):  # the host checks how these relate
         return True
     start = Index(tuple(term for term in offset.terms if not any(atom in axes for atom in term[0])))
     for sizes in _corners(offset.symbols | elements.symbols):

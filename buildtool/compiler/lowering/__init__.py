@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from buildtool.compiler.ir import graph
 from buildtool.compiler.ir.graph import Function, Node, Origin
-from buildtool.compiler.ir.program import Port
-from buildtool.compiler.lowering import attention, convolution, loops, products
+from buildtool.compiler.ir.program import Enter, Leave, Port
+from buildtool.compiler.lowering import attention, control, convolution, loops, products
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.draft import Draft
 from buildtool.compiler.options import LowerOptions
 from buildtool.compiler.passes.editing import constant_nodes
 from buildtool.compiler.passes.precision import storage_dtypes
 
+
+def _lower_region(context: Context, node: Node, region: graph.Region) -> None:
+    context.draft.host_step(Enter(region.condition))
+    with context.region():
+        _lower_nodes(context, region.nodes)
+        control.assign(context, region.assignments)
+    context.draft.host_step(Leave(region.condition, region.repeats))
+
+
 _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Source: loops.lower_source,
     graph.Compute: loops.lower_compute,
     graph.Update: loops.lower_update,
     graph.Check: loops.lower_check,
+    graph.Measure: control.lower_measure,
+    graph.Require: control.lower_require,
+    graph.Variable: control.lower_variable,
+    graph.Region: _lower_region,
     graph.Softmax: loops.lower_softmax,
     graph.Linear: products.lower_linear,
     graph.MatMul: products.lower_matmul,
@@ -33,21 +46,17 @@ def lower_function(function: Function, options: LowerOptions) -> Context:
     context = Context(draft, options, storage_dtypes(function, options.precision), constant_nodes(function))
     draft.inputs = [Port(name.removeprefix("input "), name) for name in function.inputs]
     context.inputs_behind = {port.buffer: frozenset([port.name]) for port in draft.inputs}
-    for node in function.nodes:
-        behind = (context.inputs_behind[name] for name in node.operation.buffers_read)
-        context.inputs_behind.setdefault(node.name, frozenset().union(*behind))
-        _LOWERINGS[type(node.operation)](context, node, node.operation)
-
+    _lower_nodes(context, function.nodes)
     for result in function.outputs:
         buffer = draft.allocate(f"output {result.name}", result.dtype, result.formula.shape, role="output")
         draft.outputs.append(Port(result.name, buffer.name))
         draft.fill(buffer, result.formula, Origin())
-    # Every new value is taken before any is stored, since one may read what another replaces.
-    mutated = {result.name for result in function.mutations}
-    new_values = [
-        context.stage(result.formula, result.dtype) if mutated & result.formula.buffers_read else result.formula
-        for result in function.mutations
-    ]
-    for result, formula in zip(function.mutations, new_values, strict=True):
-        draft.fill(draft.buffers[result.name], formula, Origin())
+    control.assign(context, function.mutations)
     return context
+
+
+def _lower_nodes(context: Context, nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        behind = (context.inputs_behind[name] for name in node.operation.buffers_read)
+        context.inputs_behind.setdefault(node.name, frozenset().union(*behind))
+        _LOWERINGS[type(node.operation)](context, node, node.operation)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from buildtool.compiler.ir.graph import Node, Origin
 from buildtool.compiler.ir.index import ONE, Indirect
 from buildtool.compiler.ir.kernel import Body
-from buildtool.compiler.ir.program import Buffer
+from buildtool.compiler.ir.program import Buffer, Flag
 from buildtool.compiler.ir.term import Term, find
 from buildtool.compiler.ir.value import TRUE, Formula, Load
 from buildtool.compiler.lowering.draft import Draft, Nest
@@ -23,6 +24,22 @@ class Context:
     constant: set[str]  # the buffers that depend only on weights
     inputs_behind: dict[str, frozenset[str]] = field(default_factory=dict)  # for error messages
     _staged: dict[tuple[object, ...], Formula] = field(default_factory=dict)
+    _copies: int = 0
+
+    def flag(self, name: str, node: Node, message: str) -> str:
+        """Registers a way for the call to fail."""
+        origin, inputs = node.origin, sorted(self.inputs_behind[node.name])
+        named = f"input {', '.join(map(repr, inputs))}: " if inputs else ""
+        place = ", ".join(part for part in (origin.operator, origin.module, origin.source) if part)
+        self.draft.flags.append(Flag(name, f"{named}{message} ({place})"))
+        return name
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """Copies made in a branch or a loop are of no use after it."""
+        before = dict(self._staged)
+        yield
+        self._staged = before
 
     def is_constant(self, term: Term) -> bool:
         return term.buffers_read <= self.constant and not term.symbols
@@ -46,7 +63,8 @@ class Context:
         """A copy with this dtype and layout. Fusion usually has the producer write it directly."""
         key = formula, dtype, tuple(order or ())
         if key not in self._staged:
-            buffer = self.draft.allocate(f"{self.draft.name} staged {len(self._staged)}", dtype, formula.shape, order)
+            buffer = self.draft.allocate(f"{self.draft.name} staged {self._copies}", dtype, formula.shape, order)
+            self._copies += 1
             self._staged[key] = self.draft.fill(buffer, formula, origin or Origin())
             if self.is_constant(formula):
                 self.constant.add(buffer.name)

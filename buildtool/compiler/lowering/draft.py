@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from buildtool.compiler.ir.graph import Origin
 from buildtool.compiler.ir.index import ONE, Axis, Index, Shape, dense_strides, flatten, product
 from buildtool.compiler.ir.kernel import Body, Loop, Store
-from buildtool.compiler.ir.program import Buffer, Flag, Port
+from buildtool.compiler.ir.program import Buffer, Flag, HostStep, Port
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, load
 
@@ -30,6 +30,7 @@ class Nest:
 
     body: Body
     origins: tuple[Origin, ...]
+    step: HostStep | None = None  # in place of a kernel. No nest may move up past it
 
 
 @dataclass
@@ -42,6 +43,10 @@ class Draft:
     flags: list[Flag] = field(default_factory=list)
     # The buffers that one store fills, each element once. Only these can be fused away.
     whole: set[str] = field(default_factory=set)
+    pinned: set[str] = field(default_factory=set)  # scratch that the host reads, or an earlier nest of a loop
+
+    def host_step(self, step: HostStep) -> None:
+        self.nests.append(Nest(Loop((), False, ()), (), step))
 
     def allocate(
         self, name: str, dtype: str, shape: Shape, order: Sequence[int] | None = None, role: str = "scratch"

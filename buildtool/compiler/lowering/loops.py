@@ -6,7 +6,6 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Check, Compute, Node, Origin, Softmax, Source, Update
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, Indirect
 from buildtool.compiler.ir.kernel import Store
-from buildtool.compiler.ir.program import Flag
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Formula, Value, apply, cast, const, reduce
 from buildtool.compiler.lowering.context import Context
@@ -36,11 +35,8 @@ def lower_update(context: Context, node: Node, update: Update) -> None:
 
 
 def lower_check(context: Context, node: Node, check: Check) -> None:
-    origin, draft, inputs = node.origin, context.draft, sorted(context.inputs_behind[node.name])
-    named = f"input {', '.join(map(repr, inputs))}: " if inputs else ""
-    place = ", ".join(part for part in (origin.operator, origin.module, origin.source) if part)
-    draft.allocate(node.name, "int32", (ONE,), role="flag")
-    draft.flags.append(Flag(node.name, f"{named}{check.message} ({place})"))
+    origin, draft = node.origin, context.draft
+    draft.allocate(context.flag(node.name, node, check.message), "int32", (ONE,), role="flag")
     store = Store(node.name, (ZERO,), const(1, "int32"), ~check.holds.value, "set")
     draft.loop(check.holds.axes, store, Origin("check", origin.module, origin.source))
 

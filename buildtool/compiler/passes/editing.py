@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from buildtool.compiler.ir.graph import Check, Function, Node, Source
-from buildtool.compiler.ir.term import T
+from buildtool.compiler.ir.graph import EFFECTS, Function, Node, Source, Variable, every_node
 from buildtool.compiler.ir.value import Formula, inline
 
 
@@ -26,12 +26,14 @@ def readers_of(function: Function) -> dict[str, list[Node | None]]:
 def constant_nodes(function: Function) -> set[str]:
     """The nodes that depend on nothing but weights."""
     constant: set[str] = set()
-    for node in function.nodes:
+    for node in every_node(function.nodes):
         operation = node.operation
+        if isinstance(operation, (*EFFECTS, Variable)):
+            continue
         if isinstance(operation, Source):
             if operation.role in ("parameter", "constant"):
                 constant.add(node.name)
-        elif operation.buffers_read <= constant and not operation.symbols and not isinstance(operation, Check):
+        elif operation.buffers_read <= constant and not operation.symbols:
             constant.add(node.name)
     return constant
 
@@ -50,19 +52,19 @@ def tidy(function: Function) -> Function:
     for node in function.nodes:
         node = replace(node, operation=inline(node.operation, twins))
         twin = first.setdefault((node.operation, node.dtype, node.shape), node)
-        if twin is node or isinstance(node.operation, Source):
+        if twin is node or isinstance(node.operation, Source | Variable):
             nodes.append(node)
         else:
             twins[node.name] = twin.formula
     return edited(replace(function, nodes=tuple(nodes)), (), twins)
 
 
-def _changed(function: Function, change: Callable[[T], T]) -> Function:
+def _changed(function: Function, change: Callable[[Any], Any]) -> Function:
     return replace(
         function,
-        nodes=tuple(replace(node, operation=change(node.operation)) for node in function.nodes),  # type: ignore[arg-type]
-        outputs=tuple(replace(result, formula=change(result.formula)) for result in function.outputs),  # type: ignore[arg-type]
-        mutations=tuple(replace(result, formula=change(result.formula)) for result in function.mutations),  # type: ignore[arg-type]
+        nodes=tuple(replace(node, operation=change(node.operation)) for node in function.nodes),
+        outputs=tuple(replace(result, formula=change(result.formula)) for result in function.outputs),
+        mutations=tuple(replace(result, formula=change(result.formula)) for result in function.mutations),
     )
 
 
@@ -70,7 +72,7 @@ def _in_order(function: Function) -> Function:
     """The needed nodes, each after those that it reads, and otherwise in the order they had."""
     by_name = {node.name: node for node in function.nodes}
     position = {name: number for number, name in enumerate(by_name)}
-    pending = [*function.inputs, *(node.name for node in function.nodes if isinstance(node.operation, Check))]
+    pending = [*function.inputs, *(node.name for node in function.nodes if isinstance(node.operation, EFFECTS))]
     pending += [name for result in function.outputs + function.mutations for name in result.formula.buffers_read]
     pending += [result.name for result in function.mutations]
     needed: set[str] = set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Compute, Function, Node, Source, Update
+from buildtool.compiler.ir.graph import Compute, Function, Node, Source, Update, every_node
 from buildtool.compiler.ir.index import ONE
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Apply, Const
@@ -19,12 +19,12 @@ def storage_dtypes(function: Function, precision: str) -> dict[str, str]:
     Only what follows from a parameter or a float input is narrowed. Positions, rotary angles and masks come from
     integers and buffers: they are small, and 16 bits would ruin them.
     """
-    storage = {node.name: node.dtype for node in function.nodes}
+    storage = {node.name: node.dtype for node in every_node(function.nodes)}
     if (narrow := _STORAGE.get(precision)) is None:
         return storage
     learned: set[str] = set()
     too_large: set[str] = set()
-    for node in function.nodes:
+    for node in every_node(function.nodes):
         operation = node.operation
         role = operation.role if isinstance(operation, Source) else None
         if not dtypes.is_float(node.dtype):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from buildtool.compiler.ir.program import Entry
+from buildtool.compiler.ir.program import Entry, Launch
 from buildtool.compiler.lowering.draft import Draft
 from buildtool.compiler.schedule.in_place import write_in_place
 from buildtool.compiler.schedule.inlining import inline_producers
@@ -29,9 +29,9 @@ def schedule(draft: Draft, disabled: frozenset[str]) -> Entry:
     for name, run in PASSES.items():
         if name not in disabled:
             run(draft)
-    launches = tuple(launch_of(draft, nest) for nest in draft.nests)
+    steps = tuple(nest.step or launch_of(draft, nest) for nest in draft.nests)
     names = [port.buffer for port in draft.inputs + draft.outputs]
-    names += [name for launch in launches for name in launch.arguments]
+    names += [name for step in steps if isinstance(step, Launch) for name in step.arguments]
     buffers = tuple(draft.buffers[name] for name in dict.fromkeys(names))
-    slots = plan_slots(draft.buffers, launches)
-    return Entry(draft.name, tuple(draft.inputs), tuple(draft.outputs), buffers, launches, slots)
+    slots = plan_slots(draft.buffers, steps)
+    return Entry(draft.name, tuple(draft.inputs), tuple(draft.outputs), buffers, steps, slots)

@@ -5,22 +5,30 @@ from __future__ import annotations
 import bisect
 from collections.abc import Mapping, Sequence
 
-from buildtool.compiler.ir.program import Buffer, Launch
+from buildtool.compiler.ir.program import Assert, Buffer, Enter, Launch, Leave, Step
 from buildtool.compiler.lowering.draft import typical
 
 
-def lifetimes(buffers: Mapping[str, Buffer], launches: Sequence[Launch]) -> dict[str, tuple[int, int]]:
-    """The first and the last launch that touches each scratch buffer."""
+def lifetimes(buffers: Mapping[str, Buffer], steps: Sequence[Step]) -> dict[str, tuple[int, int]]:
+    """The first and the last step that needs each scratch buffer."""
     spans: dict[str, tuple[int, int]] = {}
-    for number, launch in enumerate(launches):
-        for name in launch.arguments:
+    entered = []
+    for number, step in enumerate(steps):
+        touched = step.arguments if isinstance(step, Launch) else () if isinstance(step, Assert) else (step.buffer,)
+        if isinstance(step, Enter):
+            entered.append(number)
+        elif isinstance(step, Leave):
+            start = entered.pop()
+            if step.repeats:  # the next round reads again whatever came from outside
+                touched += tuple(name for name, (first, last) in spans.items() if first < start <= last)
+        for name in touched:
             if buffers[name].role == "scratch":
                 spans[name] = spans.get(name, (number, number))[0], number
     return spans
 
 
-def plan_slots(buffers: Mapping[str, Buffer], launches: Sequence[Launch]) -> tuple[tuple[str, ...], ...]:
-    spans = lifetimes(buffers, launches)
+def plan_slots(buffers: Mapping[str, Buffer], steps: Sequence[Step]) -> tuple[tuple[str, ...], ...]:
+    spans = lifetimes(buffers, steps)
     slots: list[list[tuple[int, int, str]]] = []
     for name in sorted(spans, key=lambda name: -typical(buffers[name].bytes)):
         first, last = spans[name]

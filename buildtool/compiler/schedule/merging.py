@@ -50,11 +50,11 @@ def _join_sibling(nest: Nest, earlier: list[Nest]) -> bool:
 
 
 def drop_dead_stores(draft: Draft) -> None:
-    needed: set[str] = set()
+    needed = set(draft.pinned)
     kept = []
     for nest in reversed(draft.nests):
         stores = tuple(s for s in nest.body.stores if s.buffer in needed or draft.buffers[s.buffer].role != "scratch")
-        if stores:
+        if stores or nest.step:
             nest.body = nest.body.with_stores(stores)
             needed |= nest.body.buffers_read
             kept.append(nest)
@@ -67,6 +67,8 @@ def _is_pointwise(body: Body) -> bool:
 
 def _may_pass(nest: Nest, others: Sequence[Nest]) -> bool:
     """Whether none of the others touches what the nest writes."""
+    if nest.step or any(other.step for other in others):
+        return False
     written = nest.body.buffers_written
     return all(written.isdisjoint(other.body.buffers_read | other.body.buffers_written) for other in others)
 

@@ -68,6 +68,8 @@ def spell(operation: Apply, arguments: Sequence[str]) -> str:
         if dtypes.is_float(dtype) and dtypes.is_integer(operation.dtype):
             return f"bt_to_{'int64' if operation.dtype in ('int64', 'uint8') else 'int32'}({first})"
         return f"({c_type(operation.dtype)}){first}"
+    if op == "reinterpret":
+        return f"(union {{ {c_type(dtype)} from; {c_type(operation.dtype)} to; }}){{{first}}}.to"
     if op == "neg":
         return f"-({c_type(dtype)}){first}"
     if op == "not":

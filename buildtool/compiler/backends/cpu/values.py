@@ -275,6 +275,8 @@ class Values(Emitter):
             if store.combine == "add":
                 before = f"bt_widen_{stored}({place})" if stored in dtypes.HALVES else place
                 element = f"{before} {'|' if stored == 'bool' else '+'} {element}"
+            elif store.combine == "max":
+                element = f"bt_max({place}, {element})"
             statement = f"{place} = {f'bt_narrow_{stored}({element})' if stored in dtypes.HALVES else element};"
             condition, each = (
                 self._condition(store.guard, (lane and f"lane < {count}") or ""),

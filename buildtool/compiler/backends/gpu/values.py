@@ -192,6 +192,8 @@ class Values(Emitter):
             # As on a CPU, a float wraps around a narrow integer and does not saturate.
             through = ".to(tl.int64)" if dtypes.is_float(dtype) and dtypes.BYTES[operation.dtype] < 4 else ""
             return f"{first}{through}.to({triton_type(operation.dtype)})"
+        if op == "reinterpret":
+            return f"{first}.to({triton_type(operation.dtype)}, bitcast=True)"
         if op == "neg":  # Triton's minus subtracts from zero, which loses a zero's sign
             return f"{first} * -1.0" if dtypes.is_float(dtype) else f"-{first}"
         if op == "not":
@@ -262,6 +264,14 @@ class Values(Emitter):
             address, mask = self.address(store.buffer, store.index[0]), self.mask(axes, store.guard)
             if store.combine == "add" and store.value.dtype == "bool":
                 mask = self.mask(axes, store.guard & store.value)
+            elif store.combine == "max":
+                pointer, condition, value = self.fresh("at"), self.fresh(), self.fresh()
+                self.line(
+                    f"{pointer}, {condition} = tl.broadcast({address}, {mask or self.value(TRUE)})",
+                    f"{pointer}, {value} = tl.broadcast({pointer}, {self.stored(store)})",
+                    f'tl.atomic_max({pointer}, {value}, {condition}, sem="relaxed")',
+                )
+                continue
             elif store.combine == "add":
                 # Every point must add, also along an axis that nothing here varies with.
                 everywhere = " & ".join(f"({self._atom(axis)} >= 0)" for axis in axes)

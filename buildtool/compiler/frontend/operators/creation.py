@@ -49,9 +49,9 @@ def upper_triangle(b: Builder, x: Tensor, diagonal: int = 0) -> Tensor:
     return b.result(lambda *i: where(non_negative(i[-1] - diagonal - i[-2]), x(*i), 0))
 
 
-@translates("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
+@translates("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 def settled_at_export(b: Builder, *_: Any, **__: Any) -> None:
-    """These involve only dtypes and dims, so they are evaluated before translation."""
+    """Dtypes are fixed, and a size's range is checked where the size is found."""
 
 
 @translates("_assert_async")

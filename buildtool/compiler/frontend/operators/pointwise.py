@@ -96,7 +96,7 @@ for _name, _op in {"ceil": "ceil", "floor": "floor", "trunc": "trunc", "round.de
 
 
 def _compare(op: str, mirrored: bool, b: Builder, left: Operand, right: Operand) -> Tensor:
-    dtype = b.common_dtype()
+    dtype = b.call.common_dtype()
 
     def compare(*pair: Value) -> Value:
         # PyTorch rounds a scalar to a 16-bit tensor's dtype before it compares them.

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
 Translation = Callable[..., Any]
 F = TypeVar("F", bound=Translation)
 
 _TRANSLATIONS: dict[str, Translation] = {}
+_DECOMPOSITIONS: dict[str, Translation] = {}
 
 
 def translates(*names: str) -> Callable[[F], F]:
@@ -19,24 +18,37 @@ def translates(*names: str) -> Callable[[F], F]:
     A name is an ATen overload (`max.dim`), or an operator with all its overloads (`add`); one from another namespace
     starts with it (`prims::sum`). In-place forms come for free.
     """
+    return _registrar(_TRANSLATIONS, names)
 
-    def register(translation: F) -> F:
+
+def decomposes(*names: str) -> Callable[[F], F]:
+    """Registers a function that computes an operator from others, written with torch's own tensors."""
+    return _registrar(_DECOMPOSITIONS, names)
+
+
+def _registrar(table: dict[str, Translation], names: tuple[str, ...]) -> Callable[[F], F]:
+    def register(function: F) -> F:
         for name in names:
-            assert name not in _TRANSLATIONS, f"{name} has two translations"
-            _TRANSLATIONS[name] = translation
-        return translation
+            assert name not in _TRANSLATIONS and name not in _DECOMPOSITIONS, f"{name} is defined twice"
+            table[name] = function
+        return function
 
     return register
 
 
-def translation_of(target: Any) -> Translation | None:
-    if not isinstance(target, torch._ops.OpOverload) or any(argument.is_out for argument in target._schema.arguments):
-        return None
-    name, _, overload = target.__name__.partition(".")
-    if target._schema.is_mutable:
-        if torch.Tag.inplace_view in target.tags and name != "detach_":
-            return None
+def translation_of(op: Any) -> Translation | None:
+    name = op.__name__.partition(".")[0]
+    if op._schema.is_mutable:
         name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
-    if target.namespace != "aten":
-        name = f"{target.namespace}::{name}"
-    return _TRANSLATIONS.get(f"{name}.{overload}") or _TRANSLATIONS.get(name)
+    return _look_up(_TRANSLATIONS, op, name)
+
+
+def decomposition_of(op: Any) -> Translation | None:
+    return _look_up(_DECOMPOSITIONS, op, op.__name__.partition(".")[0])
+
+
+def _look_up(table: dict[str, Translation], op: Any, name: str) -> Translation | None:
+    if any(argument.is_out for argument in op._schema.arguments):
+        return None
+    name = name if op.namespace == "aten" else f"{op.namespace}::{name}"
+    return table.get(f"{name}.{op.__name__.partition('.')[2]}") or table.get(name)

@@ -1,0 +1,58 @@
+"""The C for an entry point's steps, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from buildtool.compiler.backends.c_text import c_index, size_name
+from buildtool.compiler.ir.program import Assert, Bind, Enter, Entry, Launch, Program
+
+
+def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu: bool) -> list[str]:
+    """`places` gives each buffer's address. A failed check returns 1 + its number."""
+    failures = {flag.buffer: number for number, flag in enumerate(program.flags, 1)}
+    lines = [f"int64_t {size_name(symbol)} = 0;" for symbol in entry.limits]
+    flags_inside: list[dict[str, None]] = []  # for each open region
+    launched = 0
+
+    def emit(*statements: str) -> None:
+        lines.extend("    " * len(flags_inside) + statement for statement in statements)
+
+    def read(name: str, buffer: str) -> str:
+        return f"if ((status = bt_read(frame, &{name}, {places[buffer]}, sizeof {name}))) return status;"
+
+    for step in entry.steps:
+        if isinstance(step, Launch):
+            emit(_launch(program, entry, step, launched, places, on_cpu))
+            launched += 1
+            for flags in flags_inside:
+                flags.update(dict.fromkeys(name for name in step.arguments if name in failures))
+        elif isinstance(step, Bind):
+            size = size_name(step.symbol)
+            outside = f"{size} < {step.symbol.low} || {size} > {c_index(step.limit)}"
+            emit(read(size, step.buffer), f"if ({outside}) return {failures[step.flag]};")
+        elif isinstance(step, Assert):
+            emit(f"if ({c_index(step.margin)} < 0) return {failures[step.flag]};")
+        elif isinstance(step, Enter):
+            emit("for (;;) {")
+            flags_inside.append({})
+            emit("uint8_t taken;", read("taken", step.buffer), "if (!taken) break;")
+        else:
+            if step.repeats and flags_inside[-1]:  # after a failed check the condition might never turn false
+                emit("int32_t failed;")
+                for name in flags_inside[-1]:
+                    emit(read("failed", name), f"if (failed) return {failures[name]};")
+            emit(*([] if step.repeats else ["break;"]))
+            flags_inside.pop()
+            emit("}")
+    return lines
+
+
+def _launch(program: Program, entry: Entry, launch: Launch, at: int, places: Mapping[str, str], on_cpu: bool) -> str:
+    name, kernel = program.kernel_names[launch.kernel], launch.kernel
+    pairs = zip(kernel.parameters, launch.arguments, strict=True)
+    fields = [f".{parameter.name} = {places[buffer]}" for parameter, buffer in pairs]
+    fields += [f".{size_name(symbol)} = {size_name(symbol)}" for symbol in kernel.sizes]
+    call = f"(status = launch_{name}(frame, {at}, point, &({name}_arguments){{{', '.join(fields)}}}))"
+    touches_caller = any(entry.buffer[buffer].role in ("input", "output") for buffer in launch.arguments)
+    return f"if ({call if on_cpu or touches_caller else f'!frame->patching && {call}'}) return status;"

@@ -1,0 +1,39 @@
+"""Nodes at which the host steps in: sizes read from data, their conditions, branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from buildtool.compiler.ir.graph import Measure, Node, Origin, Require, Result, Variable
+from buildtool.compiler.ir.program import Assert, Bind
+from buildtool.compiler.ir.value import Formula
+from buildtool.compiler.lowering.context import Context
+
+
+def lower_measure(context: Context, node: Node, measure: Measure) -> None:
+    lower_variable(context, node, Variable(Formula((), measure.value)))
+    flag = context.flag(f"{node.name} range", node, measure.message)
+    context.draft.host_step(Bind(measure.symbol, node.name, measure.limit, flag))
+
+
+def lower_require(context: Context, node: Node, require: Require) -> None:
+    context.draft.host_step(Assert(require.margin, context.flag(node.name, node, require.message)))
+
+
+def lower_variable(context: Context, node: Node, variable: Variable) -> None:
+    draft = context.draft
+    draft.fill(draft.allocate(node.name, node.dtype, node.shape), variable.first, node.origin)
+    draft.whole.remove(node.name)
+    draft.pinned.add(node.name)
+
+
+def assign(context: Context, results: Sequence[Result]) -> None:
+    """Every new value is taken before any is stored, since one may read what another replaces."""
+    replaced = {result.name for result in results}
+    new_values = [
+        context.stage(result.formula, result.dtype) if replaced & result.formula.buffers_read else result.formula
+        for result in results
+    ]
+    for result, formula in zip(results, new_values, strict=True):
+        context.draft.fill(context.draft.buffers[result.name], formula, Origin())
+        context.draft.whole.discard(result.name)
