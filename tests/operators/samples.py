@@ -75,7 +75,9 @@ class Sample:
         filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         first, arguments, keywords = _pytree.tree_unflatten(filled, structure)
         results = _pytree.tree_leaves(self.op.op(first, *arguments, **keywords))
-        return [each if isinstance(each, torch.Tensor) else torch.full((), each) for each in results if each is not None]
+        return [
+            each if isinstance(each, torch.Tensor) else torch.full((), each) for each in results if each is not None
+        ]
 
     def eager(self, seed=0, widened=False):
         torch.manual_seed(seed)

@@ -11,7 +11,7 @@ from buildtool.compiler.backends.interface import DeviceCode
 from buildtool.compiler.backends.steps import step_lines
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Index, Symbol
-from buildtool.compiler.ir.program import Buffer, Entry, Launch, Port, Program, Tuning
+from buildtool.compiler.ir.program import Bind, Buffer, Enter, Entry, Port, Program, Tuning
 from buildtool.compiler.ir.ranges import largest
 from buildtool.targets import CpuTarget, Target
 
@@ -167,7 +167,7 @@ def _entry_record(program: Program, entry: Entry, number: int) -> str:
         specs(entry.outputs),
         len(entry.launches),
         names,
-        int(any(not isinstance(step, Launch) for step in entry.steps)),
+        int(any(isinstance(step, Bind | Enter) for step in entry.steps)),
         *functions,
     )
 

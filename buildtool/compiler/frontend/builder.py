@@ -238,6 +238,11 @@ class Builder:
             margin = -self.measure(cast(~holds, "int64"), 0, 1, message)
         self.add(Require(margin, message), (0,), "bool")
 
+    def require_same_size(self, found: Index, needed: Index) -> None:
+        """Tracing has already compared sizes that depend only on dims."""
+        if any(symbol.from_data for symbol in (found - needed).symbols):
+            self.require(inside(found - needed, 1), f"a size that depends on data is {found} and should be {needed}")
+
     def measure(self, value: Value, low: int, limit: IndexLike, message: str) -> Index:
         """A size that the run reads from data. The call fails unless it lies from `low` to `limit`."""
         symbol = Symbol(f"?{next(self._size_numbers)}", low, max(as_index(limit).bounds[1], low), 1)
@@ -246,10 +251,9 @@ class Builder:
 
     def result_size(self, value: Value, low: int = 0, limit: IndexLike = UNBOUNDED) -> Index:
         """The size that the operator takes from data, held to what the model has asserted about it."""
-        traced = self.call.unknown_size()
+        traced, low, limit = self.call.unknown_size(), max(low, -UNBOUNDED), minimum(limit, UNBOUNDED)
         if isinstance(traced, Index):
-            message = f"a size that depends on data is not {traced}, as the model needs"
-            self.require(inside(self.measure(value, low, limit, message) - traced, 1), message)
+            self.require_same_size(self.measure(value, low, limit, "a size is out of range"), traced)
             return traced
         low, limit = max(low, traced[0]), minimum(limit, traced[1])
         span = f"{'-inf' if low <= -UNBOUNDED else low} to {'inf' if limit.constant == UNBOUNDED else limit}"

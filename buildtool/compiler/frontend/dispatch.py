@@ -20,14 +20,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from buildtool.compiler.frontend import schemas
 from buildtool.compiler.frontend.aliasing import Reference
-from buildtool.compiler.frontend.builder import Builder, Call, Tensor, Type, Unsupported, element_as, filled
+from buildtool.compiler.frontend.builder import Builder, Call, Tensor, Type, Unsupported, element_as, filled, view
 from buildtool.compiler.frontend.operators import translation_of
 from buildtool.compiler.frontend.operators.views import reshaped
 from buildtool.compiler.frontend.sizes import Sizes, UnknownSize
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Origin
-from buildtool.compiler.ir.index import ZERO, product
-from buildtool.compiler.ir.value import TRUE
+from buildtool.compiler.ir.index import ZERO, Index, product
+from buildtool.compiler.ir.value import non_negative
 
 UNTRACED: Any = object()  # a result that PyTorch has yet to describe
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -161,10 +161,23 @@ class Dispatcher:
 
     def _conformed(self, traced: Any, value: Tensor) -> Tensor:
         """The value with the dtype that PyTorch gives it. Sizes that came from data are learnt here."""
-        for size, extent in zip(traced.shape, value.shape, strict=False):
-            self.sizes.learn_from_data(size, extent)
+        shape = tuple(self._tied(size, extent) for size, extent in zip(traced.shape, value.shape, strict=False))
+        if value.rank == traced.dim() and shape != value.shape:
+            value = view(value, shape, value)
         dtype = dtype_name(traced.dtype)
         return value if value.dtype == dtype else self.b.compute(value.shape, dtype, value)
+
+    def _tied(self, traced: Any, found: Index) -> Index:
+        """Holds a size to what tracing took for granted about it."""
+        assumed = self.sizes.index_or_range(traced)
+        if isinstance(assumed, Index):
+            self.b.require_same_size(found, assumed)
+            return assumed if any(symbol.from_data for symbol in (found - assumed).symbols) else found
+        low, high = assumed
+        fits = non_negative(found - low) & non_negative(high - found)
+        self.b.require(fits, "a size that depends on data is outside the range that the model asserts")
+        self.sizes.learn_from_data(traced, found)
+        return found
 
     def _is_view(self, op: Any, arguments: Any, keywords: Any, result: torch.Tensor) -> bool:
         if op._schema.is_mutable or not schemas.may_alias(op):
@@ -183,9 +196,14 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _faking(self) -> Iterator[None]:
-        # Below autograd, a composite operator such as `linear` arrives whole.
-        with self.fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
-            yield
+        had_mkldnn = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(False)  # or an LSTM decomposes into that library's own operator
+        try:
+            # Below autograd, a composite operator such as `linear` arrives whole.
+            with self.fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+                yield
+        finally:
+            torch._C._set_mkldnn_enabled(had_mkldnn)
 
     # ---- decompositions ----
 
@@ -249,7 +267,8 @@ class Dispatcher:
             value = self._conformed(fake, found.read())
             shape = self.type_of(fake).shape
             if value.shape != shape:
-                self._require_equal(product(value.shape), product(shape))
+                if product(value.shape) is not product(shape) and not product(shape).symbols:
+                    return None  # a by-product that differs between devices, such as a saved statistic
                 value = reshaped(value, shape)
             return Reference(fake, value)
 
@@ -260,14 +279,6 @@ class Dispatcher:
 
     def _flag(self, condition: Any) -> Any:
         return self.b.measure(element_as(self.sizes.scalar(condition), "int64"), 0, 1, "not a truth value")
-
-    def _require_equal(self, found: Any, needed: Any) -> None:
-        holds = (element_as(found, "int64") <= element_as(needed, "int64")) & (
-            element_as(needed, "int64") <= element_as(found, "int64")
-        )
-        if not holds.symbols and holds is not TRUE:
-            raise Unsupported("these arguments: PyTorch's decomposition gives another shape")
-        self.b.require(holds, f"a size of {found} is not {needed}, as the model needs")
 
     def _assumptions(self) -> dict[Any, None]:
         environment = self.fake_mode.shape_env

@@ -207,6 +207,8 @@ class _Translator:
             return self._run(*map_arg(wrapped, values.__getitem__))
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
+            if arguments[0][arguments[1]] is None and node.users and traced is not None:
+                raise CompileError(_refusal(node.args[0], Unsupported(f"a use of its result number {arguments[1]}")))
             return arguments[0][arguments[1]]
         self._dispatcher.origin = _origin(node)
         if isinstance(node.target, torch._ops.OpOverload):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from buildtool.compiler.frontend.builder import Builder, Tensor, Unsupported, element_as
+from buildtool.compiler.frontend.builder import Builder, Tensor, element_as
 from buildtool.compiler.frontend.operators.reductions import Reduction
 from buildtool.compiler.frontend.operators.registry import translates
-from buildtool.compiler.frontend.operators.views import reshaped, transposed
+from buildtool.compiler.frontend.operators.views import along_last, reshaped, transposed
 from buildtool.compiler.ir.graph import Softmax
-from buildtool.compiler.ir.index import Index
+from buildtool.compiler.ir.index import Index, product
 from buildtool.compiler.ir.value import Value, apply
 
 
@@ -97,15 +97,27 @@ def frozen_batch_norm(
     return result, *(b.result(lambda *_: element_as(0, dtype), number) for number in (1, 2))
 
 
-@translates("batch_norm")
+@translates("batch_norm", "native_batch_norm", "_native_batch_norm_legit.default")
 def batch_norm(b: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
-    mean, variance, training, momentum, epsilon, _ = rest
+    mean, variance, training, momentum, epsilon = rest[:5]
     if not training:
         return frozen_batch_norm(b, x, weight, bias, mean, variance, momentum, epsilon)
+    reduction = Reduction(b, x, [0, *range(2, x.rank)])
+    centre, spread = reduction.moments()
+    scale, count = _inverse_root(b, spread, epsilon), element_as(product(reduction.extents), spread.dtype)
+
+    def track(running: Tensor, current: Tensor, factor: Value | int) -> None:
+        def element(channel: Index) -> Value:
+            now = reshaped(current, running.shape)(channel) * factor
+            return element_as(running, now.dtype, [channel]) * (1 - momentum) + now * momentum
+
+        b.call.changes.append((running, b.compute(running.shape, running.dtype, element, keeps_precision=True)))
+
     if mean is not None:
-        raise Unsupported("running statistics in training mode")
-    centre, scale = _standardise(Reduction(b, x, [0, *range(2, x.rank)]), epsilon)
-    return b.result(lambda *i: _affine((x(*i) - centre.broadcast(*i)) * scale.broadcast(*i), weight, bias, i[1:2]))
+        track(mean, centre, 1)
+        track(variance, spread, count / (count - 1))
+    result = b.result(lambda *i: _affine((x(*i) - centre.broadcast(*i)) * scale.broadcast(*i), weight, bias, i[1:2]))
+    return result if len(b.results) == 1 else (result, reduction.finish(centre, 1), reduction.finish(scale, 2))
 
 
 def _as_result_dtype(b: Builder, x: Tensor) -> Tensor:
@@ -115,7 +127,7 @@ def _as_result_dtype(b: Builder, x: Tensor) -> Tensor:
 @translates("softmax.int", "_softmax")
 def softmax(b: Builder, x: Tensor, dimension: int, dtype: Any = None) -> Tensor:
     x = _as_result_dtype(b, x)
-    last = transposed(x if x.rank else reshaped(x, [1]), dimension)
+    last = along_last(x, dimension)
     return reshaped(transposed(b.add(Softmax(last.formula), last.shape, b.dtype), dimension), b.shape)
 
 

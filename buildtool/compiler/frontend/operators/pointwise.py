@@ -135,7 +135,7 @@ def _overshoots(x: Value, y: Value) -> Value:
     return apply("ne", rest, 0) & apply("xor", rest < 0, y < 0)
 
 
-def _floor_divide(x: Value, y: Value) -> Value:
+def floored_quotient(x: Value, y: Value) -> Value:
     if not dtypes.is_float(x.dtype):
         return apply("quotient", x, y) - cast(_overshoots(x, y), x.dtype)
     # Flooring x / y would be wrong where the quotient rounds up to a whole number.
@@ -156,13 +156,13 @@ def divide(b: Builder, left: Operand, right: Operand, rounding_mode: str | None 
     def truncated(x: Value, y: Value) -> Value:
         return apply("trunc", cast(x / y, b.dtype)) if dtypes.is_float(x.dtype) else apply("quotient", x, y)
 
-    functions: dict[str | None, Function] = {None: partial(apply, "div"), "trunc": truncated, "floor": _floor_divide}
+    functions: dict[str | None, Function] = {None: partial(apply, "div"), "trunc": truncated, "floor": floored_quotient}
     return _divide(b, functions[rounding_mode], left, right)
 
 
 @translates("floor_divide")
 def floor_divide(b: Builder, left: Operand, right: Operand) -> Tensor:
-    return _divide(b, _floor_divide, left, right)
+    return _divide(b, floored_quotient, left, right)
 
 
 @translates("fmod")
@@ -207,7 +207,7 @@ def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@elementwise("sign")
+@elementwise("sign", "sgn")
 def sign(x: Value) -> Value:
     return x if x.dtype == "bool" else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
@@ -216,6 +216,25 @@ def sign(x: Value) -> Value:
 def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = x if low is None else apply("max", x, low)
     return x if high is None else apply("min", x, high)
+
+
+def _ignoring_nan(op: str, x: Value, y: Value) -> Value:
+    return where(is_nan(x), y, where(is_nan(y), x, apply(op, x, y)))
+
+
+elementwise("fmax")(partial(_ignoring_nan, "max"))
+elementwise("fmin")(partial(_ignoring_nan, "min"))
+
+
+@elementwise("round.decimals")
+def round_to_decimals(x: Value, decimals: int) -> Value:
+    scale = 10.0 ** abs(decimals)
+    return apply("rint", x / scale) * scale if decimals < 0 else apply("rint", x * scale) / scale
+
+
+@elementwise("angle")
+def angle(x: Value) -> Value:
+    return where(is_nan(x), x, cast(x < 0, x.dtype) * math.pi)
 
 
 @elementwise("relu")

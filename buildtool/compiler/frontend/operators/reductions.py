@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from buildtool.compiler.frontend.builder import Builder, Element, Tensor, element_as, replaced, view
+from buildtool.compiler.frontend.builder import Builder, Element, Tensor, element_as
 from buildtool.compiler.frontend.operators.pointwise import is_nan
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.views import reshaped
-from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, Index, dense_strides, flatten, product
-from buildtool.compiler.ir.value import Value, apply, cast, from_index, guarded, non_negative, where
+from buildtool.compiler.ir.value import Value, apply, from_index, where
 
 Dimensions = int | Sequence[int] | None
 
@@ -103,14 +102,6 @@ def mean(b: Builder, x: Tensor, dimensions: Dimensions = None, keep: bool = Fals
     return reduction.finish(reduction.mean(b.dtype, lambda *i: element_as(x, b.dtype, i)))
 
 
-@translates("var.correction")
-def variance(
-    b: Builder, x: Tensor, dimensions: Dimensions = None, correction: float | None = None, keepdim: bool = False
-) -> Tensor:
-    reduction = Reduction(b, x, dimensions)
-    return reduction.finish(reduction.moments(1 if correction is None else correction)[1])
-
-
 def _extreme(op: str, b: Builder, x: Tensor, dimension: Dimensions = None, keep: bool = False) -> Any:
     reduction = Reduction(b, x, dimension)
     best = reduction.combine(op, x.dtype, x)
@@ -123,22 +114,12 @@ translates("max.dim", "argmax")(partial(_extreme, "max"))
 translates("min.dim", "argmin")(partial(_extreme, "min"))
 
 
-def _accumulate(op: str, b: Builder, x: Tensor, dimension: int, dtype: Any = None) -> Tensor:
-    """Each element reduces all those up to it."""
-    if not x.rank:
-        return b.result(x)
-    along = x.dimension(dimension)
-    converted = view(x, x.shape, lambda *i: cast(x(*i), dtypes.computed_as(b.dtype)))
-
-    def element(*index: Index) -> Value:
-        def earlier(position: Index) -> Value:
-            counted = non_negative(index[along] - position)
-            return where(counted, guarded(converted(*replaced(index, along, position)), counted), int(op == "mul"))
-
-        return b.reduce(op, [x.shape[along]], earlier)
-
-    return b.result(element)
+def _spread(root: bool, b: Builder, x: Tensor, dimensions: Dimensions = None, **options: Any) -> Any:
+    reduction, correction = Reduction(b, x, dimensions), options.get("correction")
+    centre, variance = reduction.moments(1 if correction is None else correction)
+    spread = b.statistic(variance.shape, x.dtype, lambda *i: apply("sqrt", variance(*i))) if root else variance
+    return reduction.finish(spread) if len(b.results) == 1 else (reduction.finish(spread), reduction.finish(centre, 1))
 
 
-translates("cumsum")(partial(_accumulate, "add"))
-translates("cumprod")(partial(_accumulate, "mul"))
+translates("var.correction", "var_mean.correction")(partial(_spread, False))
+translates("std.correction", "std_mean.correction")(partial(_spread, True))

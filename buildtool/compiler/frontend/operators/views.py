@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from buildtool.compiler.frontend.builder import Builder, Tensor, Unsupported, replaced, view
 from buildtool.compiler.frontend.operators.registry import translates
+from buildtool.compiler.frontend.sizes import UnknownSize
 from buildtool.compiler.ir.index import (
     ZERO,
     Index,
     IndexLike,
     Shape,
     as_index,
+    ceil_divide,
     dense_strides,
     flatten,
     maximum,
@@ -21,7 +24,7 @@ from buildtool.compiler.ir.index import (
     product,
     unflatten,
 )
-from buildtool.compiler.ir.value import Value, inside
+from buildtool.compiler.ir.value import Value, inside, non_negative
 
 
 @translates("alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "resolve_conj", "resolve_neg")
@@ -52,7 +55,7 @@ def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
         if theirs is not None:
             cuts.append((mine, theirs))
     cuts.append((len(old), len(new)))
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
 
 
 @translates(
@@ -83,6 +86,11 @@ def transposed(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
     return permuted(x, order)
 
 
+def along_last(x: Tensor, dimension: int) -> Tensor:
+    """With `dimension` and the last one swapped. A scalar gets a dimension."""
+    return transposed(x, dimension) if x.rank else reshaped(x, [1])
+
+
 @translates("permute")
 def permute(b: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
     return permuted(x, order)
@@ -111,6 +119,9 @@ def _window(b: Builder, x: Tensor, dimension: int, start: Index, length: Index, 
     result = view(x, replaced(x.shape, dimension, length), lambda *i: x(*_moved(i, dimension, start, step)))
     # Export takes every dim to be at least 2, and may have sized the window accordingly.
     room = x.shape[dimension] - start - (length - 1) * step - 1
+    if any(symbol.from_data for symbol in room.symbols):
+        b.require(non_negative(room) | non_negative(-length), f"{length} elements are taken from {x.shape[dimension]}")
+        return result
     smallest = {symbol.name: symbol.low for symbol in room.symbols | length.symbols}
     if length.at(smallest) > 0 and room.at(smallest) < 0:
         raise Unsupported(f"{length} elements taken from {x.shape[dimension]}, which can be fewer; raise the dim's min")
@@ -126,12 +137,22 @@ def take_slice(
     b: Builder, x: Tensor, dimension: int = 0, start: IndexLike | None = None, end: Any = None, step: IndexLike = 1
 ) -> Tensor:
     dimension = x.dimension(dimension)
-    return _window(b, x, dimension, slice_start(start, x.shape[dimension]), b.shape[dimension], step)
+    extent = x.shape[dimension]
+    first = slice_start(start, extent)
+    try:
+        length = b.shape[dimension]
+    except UnknownSize:  # tracing could not tell where the ends fall
+        stop = extent if end is None else minimum(from_start(end, extent), extent)
+        length = ceil_divide(maximum(stop - first, 0), step)
+    return _window(b, x, dimension, first, length, step)
 
 
 @translates("narrow.default")
 def narrow(b: Builder, x: Tensor, dimension: int, start: IndexLike, length: IndexLike) -> Tensor:
-    return take_slice(b, x, dimension, start)
+    dimension = x.dimension(dimension)
+    first = from_start(start, x.shape[dimension])
+    b.require(non_negative(first), "narrow starts before its tensor")
+    return _window(b, x, dimension, first, as_index(length))
 
 
 def _plane(x: Tensor, dimension: int, position: IndexLike) -> Tensor:
