@@ -31,7 +31,7 @@ def sweep(options):
     def flush():
         for sample, outcome in run_samples(pending, options.target).items():
             results[sample.op.full_name]["outcomes"][str(sample.number)] = outcome
-            if outcome[0] in ("wrong", "error", "refused"):
+            if outcome[0] in ("wrong", "error"):
                 print(f"{sample.op.full_name}[{sample.number}] {outcome[0]}: {outcome[1][:300]}", flush=True)
         pending.clear()
         path.write_text(json.dumps(results, indent=1, sort_keys=True))
@@ -45,7 +45,9 @@ def sweep(options):
         samples = samples_of(op, dtype)
         record = results.setdefault(op.full_name, {"outcomes": {}})
         record["samples"] = len(samples)
-        settled = ("passed", "not exported", "not run") if not options.again else ()
+        settled = () if options.again else ("passed", "not exported", "not run")
+        if options.keep_refused and verdict(record) == "refused":
+            continue
         for sample in samples[: options.samples]:
             if record["outcomes"].get(str(sample.number), [""])[0] not in settled:
                 pending.append(sample)
@@ -66,6 +68,7 @@ def main():
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no operator after this long")
     parser.add_argument("--again", action="store_true", help="also run the samples that have passed")
+    parser.add_argument("--keep-refused", action="store_true", help="skip the operators that have been refused")
     warnings.simplefilter("ignore")
     verdicts = Counter(verdict(record) for record in sweep(parser.parse_intermixed_args()).values())
     print(", ".join(f"{count} {name}" for name, count in verdicts.most_common()))

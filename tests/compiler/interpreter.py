@@ -20,10 +20,21 @@ from buildtool.targets import TARGETS
 
 @functools.cache
 def device_functions():
-    """The kernels' helpers, with stand-ins where the interpreter is wrong (bfloat16) or has nothing (libdevice, PTX)."""
+    """The kernels' helpers, with stand-ins where the interpreter is wrong (bfloat16) or lacking (libdevice, PTX)."""
     import triton
+    import triton.experimental.gluon  # in Triton 3.6 it cannot be imported once the library below is wrapped anew
     import triton.language as tl
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+    # Triton 3.6 takes int() of an array with one element, which NumPy 2.4 refuses.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, *scope):
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_with_index
 
     # Triton's own library was wrapped for compiling, if it was imported before the interpreter was asked for.
     for module in (tl, tl.standard):
@@ -118,7 +129,8 @@ def arguments_of(source, pointers):
             kind = getattr(tl, f"int{argument.bits}")
             yield tl.tensor(TensorHandle(np.array([value], f"int{argument.bits}"), kind), kind)
         else:
-            found = TensorMap.from_address([next(pointers) for _ in argument.widths][0])
+            address, *_ = [next(pointers) for _ in argument.widths]
+            found = TensorMap.from_address(address)
             base = memory(found.base, argument.dtype, (found.rows - 1) * found.row_stride + found.columns)
             yield TensorDescriptor(base, [found.rows, found.columns], [found.row_stride, 1], list(argument.box))
 

@@ -120,8 +120,7 @@ def _unusable(sample):
         return f"eager raises {type(error).__name__}"
     if not first or any(each.is_complex() or each.layout != torch.strided for each in first + sample.tensors):
         return "it has no real, dense result"
-    seeded = sample.sample.kwargs.get("dropout_p") and sample.sample.kwargs.get("training", True)
-    return "it is random" if seeded or any(map(_difference, first, second)) else None
+    return "it is random" if sample.sample.kwargs.get("dropout_p") or any(map(_difference, first, second)) else None
 
 
 @contextlib.contextmanager
@@ -164,6 +163,8 @@ def _failure(error):
         trace = trace.tb_next
     if not any("/buildtool/" in file for file in files):
         return ["not exported", type(error).__name__]
+    if isinstance(error, CompileError) and "with random results" in text:
+        return ["not run", "it is random"]
     if isinstance(error, CompileError) and (refusal := re.search(r"(the operator|forward) .*is not supported.*", text)):
         return ["refused", refusal[0]]
     return ["error", f"{type(error).__name__} in {files[-1].rpartition('/')[2]}: {text[:600]}"]

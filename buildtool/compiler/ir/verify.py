@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Function, Region, every_node
-from buildtool.compiler.ir.index import ONE, Axis, Index, Symbol
+from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Symbol
 from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Store
 from buildtool.compiler.ir.program import Entry, Program
 from buildtool.compiler.ir.term import find, walk
@@ -92,7 +92,7 @@ def _is_contiguous(operand: Load, axis: Axis) -> bool:
 
 def _stays_inside(offset: Index, elements: Index) -> bool:
     """Exact for an offset that is linear in its axes, at the corners of the sizes. Others get the benefit of doubt."""
-    axes = [atom for atom in offset.atoms if atom.free_axes or atom.buffers_read]
+    axes = [atom for atom in offset.atoms if atom.free_axes or find(Indirect, atom)]
     if not all(isinstance(axis, Axis) and not offset.split(axis)[0].free_axes for axis in axes):
         return True
     if any(symbol.from_data for symbol in offset.symbols | elements.symbols):  # the host checks how these relate

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from buildtool.compiler.ir.graph import Origin
-from buildtool.compiler.ir.index import ONE, Axis, Index, Shape, dense_strides, flatten, product
+from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Shape, dense_strides, flatten, product
 from buildtool.compiler.ir.kernel import Body, Loop, Store
 from buildtool.compiler.ir.program import Buffer, Flag, HostStep, Port
 from buildtool.compiler.ir.term import find
@@ -82,7 +82,8 @@ class Draft:
 
 def by_stride(axes: Sequence[Axis], offset: Index) -> list[Axis]:
     """From the largest stride to the smallest. An axis without an even stride keeps its place."""
-    steps = {axis: abs(typical(step)) for axis in axes if (step := offset.stride(axis)) and not step.free_axes}
+    strides = {axis: step for axis in axes if (step := offset.stride(axis))}
+    steps = {axis: abs(typical(step)) for axis, step in strides.items() if not (step.free_axes or find(Indirect, step))}
     movable = iter(sorted((axis for axis in axes if steps.get(axis)), key=lambda axis: -steps[axis]))
     return [next(movable) if steps.get(axis) else axis for axis in axes]
 

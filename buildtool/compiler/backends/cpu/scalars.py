@@ -29,7 +29,7 @@ VECTOR_FUNCTIONS = frozenset(
         "tanh",
     ]
 )
-_EXACT = frozenset(("abs", "copysign", "max", "min", "rsqrt", "sqrt"))
+_EXACT = frozenset(("abs", "copysign", "max", "min", "rint", "rsqrt", "sqrt"))
 _COMPOSED = {
     "sigmoid": "1 / (1 + exp(-{0}))",
     "gelu": "{0} * 0.5 * (1 + erf({0} * M_SQRT1_2))",

@@ -21,6 +21,7 @@ from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, Non
 _VECTORS = {"float32": "vfloat", "bool": "vmask"}
 _LONG_SUM = 1024  # additions to one float32, beyond which it is kept in double
 _UNROLLED = 7
+_QUANTISED = ("int8", "uint8", "int16")
 
 
 class Values(Emitter):
@@ -52,9 +53,8 @@ class Values(Emitter):
         opening = f"for (int64_t {name} = {start}; {name} < {end or self.index(vector.extent)}; {name}++) {{"
         with self.block([opening], [vector, lane], ["}"]):
             if not even:
-                self.line(
-                    f"const int {axis.name}_count = bt_min({self.index(axis.extent - vector.index * self.lanes)}, BT_LANES);"
-                )
+                left = self.index(axis.extent - vector.index * self.lanes)
+                self.line(f"const int {axis.name}_count = bt_min({left}, BT_LANES);")
             yield {axis: vector.index * self.lanes + lane}
 
     def vectorises(self, axis: Axis, *terms: Term) -> bool:
@@ -257,15 +257,26 @@ class Values(Emitter):
         lane = next((self.lane_of(index) for index in bindings.values()), None)
         stores = [substitute(store, bindings) for store in stores]
         for store in stores:  # a later value may read what an earlier store replaces
-            self.value(store.value)
+            self.value(self._as_vector(store, lane) or store.value)
         for store in stores:
             self._store(store, lane)
+
+    def _as_vector(self, store: Store, lane: Axis | None) -> Value | None:
+        """The float32 that a whole vector is stored from, if the store has such a form."""
+        if not lane or store.index[0].stride(lane) is not ONE or self.lane_of(store.guard):
+            return None
+        match store.value:
+            case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high)), "float32") as clamped,), to):
+                least, most = dtypes.limits(to)
+                fits = to in _QUANTISED and least <= low <= high <= most
+                return clamped if fits and store.combine == "set" else None
+        return store.value if store.value.dtype == "float32" else None
 
     def _store(self, store: Store, lane: Axis | None) -> None:
         stored, offset = self.kernel.dtypes[store.buffer], store.index[0]
         count = self._counts[lane] if lane else ""
-        if lane and store.value.dtype == "float32" and offset.stride(lane) is ONE and not self.lane_of(store.guard):
-            address, vector = self.address(store.buffer, offset.split(lane)[1]), self.vector(store.value)
+        if lane and (whole := self._as_vector(store, lane)):
+            address, vector = self.address(store.buffer, offset.split(lane)[1]), self.vector(whole)
             if store.combine == "add":
                 vector = f"v_load_{stored}({address}, {count}) + {vector}"
             statement, each = f"v_store_{stored}({address}, {vector}, {count});", ""

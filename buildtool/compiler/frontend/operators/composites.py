@@ -187,3 +187,17 @@ def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None 
 @decomposes("addbmm")
 def add_summed_products(base: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.addmm(base, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposes("as_strided_scatter")
+def scatter_strided(x: Tensor, source: Tensor, shape: Any, strides: Any, offset: int | None = None) -> Any:
+    if x.storage_offset() or not x.is_contiguous():
+        return NotImplemented
+    result = x.clone()
+    result.as_strided(shape, strides, offset).copy_(source)
+    return result
+
+
+@decomposes("special_spherical_bessel_j0")
+def spherical_bessel(x: Tensor) -> Tensor:
+    return torch.where(x == 0, 1, torch.where(x.isinf(), 0, x.sin() / x))

@@ -1,0 +1,108 @@
+"""What PyTorch's small, fixed-size samples do not reach: long and dynamic axes, whole layers, and refusals."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler.harness import capture, perturbed
+
+from buildtool.errors import CompileError
+from operators.checking import Function, check, randint, randn
+
+
+def test_scans_and_sorts_of_any_length(target):
+    def ordered(x):
+        whole = (x * 20).long()
+        scans = whole.cumsum(1), (x / 50 + 1).cumprod(1), whole.cummin(1), x.logcumsumexp(1), (x > 0).cumsum(0)
+        found = torch.searchsorted(x.sort().values, x.flip(0))
+        return scans, whole.sort(stable=True), x.argsort(descending=True), x.topk(1), found
+
+    most = 5000 if target == "cpu" else 600
+    calls = [[randn(2, length)] for length in (100, 1, 16, 17, 64, 65, 513, most)]
+    check(ordered, *calls, target=target, dynamic=[{1: "n"}], dims={"n": (1, most)})
+
+
+def test_scatters_with_repeated_positions(target):
+    def scattered(x, at, source):
+        kinds = [(how, own) for how in ("sum", "prod", "mean", "amax", "amin") for own in (True, False)]
+        floats = [x.scatter_reduce(0, at, source, how, include_self=own) for how, own in kinds]
+        whole, added = (x * 9).to(torch.int8), (source.nan_to_num() * 9).to(torch.int8)
+        return floats, [whole.scatter_reduce(0, at, added, how) for how in ("sum", "amin")]
+
+    source = randn(20, 3)
+    source[3, 1] = torch.nan
+    check(scattered, [randn(9, 4), randint(0, 7, 20, 3), source], target=target)
+
+
+def test_the_last_of_repeated_positions_wins_on_a_cpu():
+    def written(x, at, source):
+        return x.scatter(0, at, source), x.index_put((at[:, 0],), source), x.index_copy(0, at[:, 0], source)
+
+    check(written, [randn(5, 3), randint(0, 5, 30, 3), randn(30, 3)])
+
+
+def test_resizing_and_padding_at_sizes_that_were_not_traced(target):
+    def resized(x):
+        modes = ("nearest", "nearest-exact", "bilinear", "bicubic")
+        scaled = [F.interpolate(x, scale_factor=factor, mode=mode) for mode in modes for factor in (2, 1.5)]
+        fixed = [F.interpolate(x, (5, 4), mode="bilinear", **{option: True}) for option in ("align_corners", "antialias")]
+        padded = [F.pad(x, (2, 1, 1, 2), mode) for mode in ("reflect", "replicate", "circular")]
+        return scaled, fixed, padded, F.adaptive_avg_pool2d(x, 3), F.unfold(x, 2)
+
+    calls = [[randn(1, 2, *size)] for size in ((6, 7), (5, 4), (13, 20))]
+    check(resized, *calls, target=target, dynamic=[{2: "h", 3: "w"}], dims={"h": (4, 20), "w": (4, 20)})
+
+
+@pytest.mark.parametrize("kind", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM])
+def test_recurrent_layers(target, kind):
+    layer = perturbed(kind(5, 6, num_layers=2, bidirectional=True, batch_first=True))
+    calls = [[randn(batch, 4, 5)] for batch in (3, 1, 7)]
+    check(layer, *calls, target=target, dynamic=[{0: "n"}], dims={"n": (1, 8)})
+
+
+def test_embedding_bags(target):
+    def bags(table, ids, offsets):
+        return [F.embedding_bag(ids, table, offsets, mode=mode) for mode in ("sum", "mean", "max")]
+
+    calls = [[randn(9, 4), randint(0, 9, 6), torch.tensor([0, 2, 2])], [randn(9, 4), randint(0, 9, 1), torch.tensor([0, 1])]]
+    check(bags, *calls, target=target, dynamic=[{}, {0: "ids"}, {0: "bags"}], dims={"ids": (1, 50), "bags": (1, 9)})
+
+
+def test_autocast_is_kept():
+    def mixed(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.linear(x, weight)
+
+    check(mixed, [randn(4, 8), randn(3, 8)])
+
+
+@torch.library.custom_op("buildtool_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() * 2)
+
+
+@torch.library.custom_op("buildtool_tests::explained", mutates_args=())
+def explained(x: torch.Tensor, scale: float) -> torch.Tensor:
+    return torch.from_numpy(x.numpy().cumsum(0) * scale)
+
+
+opaque.register_fake(torch.empty_like)
+explained.register_fake(lambda x, scale: torch.empty_like(x))
+torch._decomp.register_decomposition(torch.ops.buildtool_tests.explained.default)(lambda x, scale: x.cumsum(0) * scale)
+
+
+def test_an_operator_of_the_user_with_a_decomposition():
+    check(lambda x: explained(x, 3.0) + 1, [randn(5)])
+
+
+@pytest.mark.parametrize(
+    ("function", "complaint"),
+    [
+        (lambda x: opaque(x), "buildtool_tests.opaque.default is not supported; give it a decomposition"),
+        (lambda x: torch.linalg.inv(x), "aten.linalg_inv.default is not supported"),
+        (lambda x: x + torch.rand_like(x), "aten.rand_like.default is not supported with random results"),
+        (lambda x: torch.fft.fft(x).abs(), "aten.fft_fft.default is not supported with the dtype complex64"),
+    ],
+)
+def test_a_refusal_names_the_operator_and_the_line(function, complaint):
+    with pytest.raises(CompileError, match=rf"test_families.py:\d+: the operator {complaint}"):
+        capture(Function(function), [randn(3, 3)])

@@ -1,0 +1,23 @@
+"""Fused, unfused and eager agree on random graphs. RANDOM_GRAPHS=100:400 tries those seeds in place of the usual few."""
+
+import os
+
+import pytest
+from compiler.harness import assert_matches, capture, compiled, eager
+
+from buildtool.compiler import driver
+from operators.random_graphs import RandomGraph
+
+SEEDS = range(*map(int, os.environ.get("RANDOM_GRAPHS", "0:6").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fused_unfused_and_eager_agree(seed):
+    model = RandomGraph(seed)
+    print(model.shapes, *model.steps, model.returned, sep="\n")
+    captured, trials = capture(model, model.examples, model.dynamic, model.dims), model.trials()
+    builds = [("cpu", ()), ("cpu", driver.OPTIONAL_PASSES), *[("sm_90", ())] * (seed % 3 == 0)]
+    for target, disabled in builds:
+        with compiled(captured, target, disabled=disabled) as library:
+            for inputs in trials:
+                assert_matches(library(*inputs), eager(model, *inputs))

@@ -1,0 +1,135 @@
+"""Sizes and branches that depend on data, and the model's own asserts."""
+
+import pytest
+import torch
+from compiler.harness import assert_matches, capture, eager, perturbed
+
+from buildtool.compiler import driver
+from buildtool.errors import CompileError, Error
+from operators.checking import Function, built, check, randint, randn
+
+ROWS = {"dynamic": [{0: "n"}], "dims": {"n": (1, 100)}}
+
+
+def selections(x):
+    positive = x > 0
+    kept = x[positive[:, 0]]
+    changed = x.clone()
+    changed[positive] = x[positive] * 2
+    dropped = torch.arange(x.shape[0] - kept.shape[0])
+    return x.nonzero(), x.masked_select(positive), kept.softmax(-1), kept.sum(0), kept @ x.t(), changed, dropped
+
+
+def test_masks_select_some_all_or_nothing(target):
+    calls = [[randn(7, 3)], [-randn(4, 3).abs()], [torch.zeros(1, 3)], [randn(100, 3)], [randn(40, 3).abs()]]
+    check(selections, *calls, target=target, **ROWS)
+
+
+def test_a_layer_runs_on_the_chosen_rows_and_is_tuned_without_them(target):
+    class Expert(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(16, 16)
+
+        def forward(self, x):
+            (rows,) = torch.where(x[:, 0] > 0)
+            return x.index_add(0, rows, self.layer(x[rows]).relu())
+
+    calls = [[randn(9, 16)], [-randn(3, 16).abs()], [randn(77, 16)]]
+    check(perturbed(Expert()), *calls, target=target, measure=target == "cpu", points=[{"n": 8}], **ROWS)
+
+
+def test_unique(target):
+    def distinct(x):
+        return x.unique(return_inverse=True, return_counts=True), x.unique_consecutive(return_counts=True)
+
+    check(distinct, [randint(-3, 3, 9)], [randint(0, 40, 100)], [randint(0, 1, 1)], target=target, **ROWS)
+
+
+def repeated(x, times):
+    result = x.repeat_interleave(times, 0)
+    torch._check(result.shape[0] <= 50)
+    return result
+
+
+def test_repeat_interleave(target):
+    x = randn(4, 2)
+    with built(repeated, [x, torch.tensor([1, 0, 3, 2])], target) as library:
+        for times in map(torch.tensor, ([0, 0, 0, 0], [0, 47, 0, 3], [1, 1, 1, 0])):
+            assert_matches(library(x, times), [x.repeat_interleave(times, 0)])
+        for times, complaint in (([1, -1, 3, 0], "negative"), ([20, 20, 20, 0], "range of 0 to 50")):
+            with pytest.raises(Error, match=complaint):
+                library(x, torch.tensor(times))
+
+
+def window(x, start, length):
+    first, count = start.item(), length.item()
+    torch._check(first >= 0)
+    torch._check(count >= 0)
+    torch._check(count <= 8)
+    torch._check(first + count <= x.shape[0])
+    return x.narrow(0, first, count) * x[0, 0].item(), torch.ones(count) * first, x[:first], x[-count:]
+
+
+def test_items_are_sizes_and_their_asserts_are_checks(target):
+    x = randn(10, 3)
+    dynamic = {"dynamic": [{0: "n"}, {}, {}], "dims": {"n": (1, 20)}}
+    with built(window, [x, torch.tensor(2), torch.tensor(3)], target, **dynamic) as library:
+        for start, length in ((-1, 2), (0, 9), (8, 3), (2**62, 1), (0, -(2**63))):
+            with pytest.raises(Error, match=r"range|Runtime assertion"):
+                library(x, torch.tensor(start), torch.tensor(length))
+        for start, length in ((0, 8), (10, 0), (7, 3), (0, 0)):
+            inputs = x, torch.tensor(start), torch.tensor(length)
+            assert_matches(library(*inputs), eager(Function(window), *inputs))
+
+
+def test_a_size_without_a_bound_is_refused_with_advice():
+    with pytest.raises(CompileError, match=r"test_sizes_from_data.py:\d+: .*repeat_interleave.*torch._check"):
+        capture(Function(lambda x, times: x.repeat_interleave(times)), [randn(3), torch.tensor([1, 2, 3])])
+
+
+class Branches(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 8)
+
+    def forward(self, x, at):
+        def looks_up(x):
+            return self.layer(x)[:, at].sum(1, keepdim=True) + x, x.sum(0)
+
+        def branches_again(x):
+            return torch.cond(x.shape[0] > 3, torch.cos, torch.sin, (x,)), x.amax(0)
+
+        first, second = torch.cond(x.sum() > 0, looks_up, branches_again, (x,))
+        return self.layer(x) + first, second
+
+
+@pytest.mark.parametrize("disabled", [(), driver.OPTIONAL_PASSES], ids=["fused", "unfused"])
+def test_cond_runs_one_branch(target, disabled):
+    good, bad = torch.tensor([1, 7]), torch.tensor([1, 8])
+    calls = [[randn(5, 8) + 3, good], [randn(5, 8) - 3, bad], [randn(2, 8) - 3, good], [randn(1, 8) + 3, good]]
+    dynamic = {"dynamic": [{0: "n"}, {}], "dims": {"n": (1, 9)}}
+    check(perturbed(Branches()).requires_grad_(False), *calls, target=target, disabled=disabled, **dynamic)
+
+
+def iterated(x, weight, rounds):
+    shift = weight.sum(0).softmax(0)
+
+    def body(step, a, b):
+        def halve(value):
+            return (value / 2,)
+
+        (inner,) = torch.while_loop(lambda value: value.abs().max() > 1, halve, (a @ weight + shift,))
+        return step + 1, b.clone(), inner.flip(1) + weight[step]
+
+    _, a, b = torch.while_loop(lambda step, a, b: step < rounds, body, (torch.tensor(0), x, x + 1))
+    return a + shift, b @ weight
+
+
+def test_while_loop_runs_any_number_of_times_and_stops_at_a_failed_check(target):
+    x, weight = randn(3, 8), randn(8, 8)
+    with built(iterated, [x, weight, torch.tensor(2)], target) as library:
+        with pytest.raises(Error, match="out of range"):
+            library(x, weight, torch.tensor(2**60))
+        for rounds in map(torch.tensor, (0, 1, 5)):
+            assert_matches(library(x, weight, rounds), eager(Function(iterated), x, weight, rounds))
