@@ -5,6 +5,9 @@ import copy
 
 import torch
 from compiler.harness import assert_matches, capture, compiled, eager
+from torch.utils import _pytree
+
+from buildtool.compiler.frontend.reassignment import reassignments_in_place
 
 
 class Function(torch.nn.Module):
@@ -14,6 +17,14 @@ class Function(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(*inputs)
+
+
+class Traced(Function):
+    """As a build wraps a model for export."""
+
+    def forward(self, *inputs):
+        with reassignments_in_place(self.function):
+            return _pytree.tree_map_only(torch.Tensor, torch.clone, self.function(*inputs))
 
 
 def as_module(model):
@@ -34,7 +45,9 @@ def copies(tensors):
 
 @contextlib.contextmanager
 def built(model, examples, target="cpu", dynamic=None, dims=(), **options):
-    with compiled(capture(copy.deepcopy(as_module(model)), copies(examples), dynamic, dims), target, **options) as library:
+    with compiled(
+        capture(Traced(copy.deepcopy(as_module(model))), copies(examples), dynamic, dims), target, **options
+    ) as library:
         yield library
 
 

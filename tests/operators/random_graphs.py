@@ -83,7 +83,9 @@ class RandomGraph(torch.nn.Module):
     def __init__(self, seed, length=10):
         super().__init__()
         self._chooser = chooser = random.Random(seed)
-        self.shapes = [chooser.sample(["a", "b", chooser.choice([1, 2, 3, 16, 17])], chooser.randint(2, 3)) for _ in "xy"]
+        self.shapes = [
+            chooser.sample(["a", "b", chooser.choice([1, 2, 3, 16, 17])], chooser.randint(2, 3)) for _ in "xy"
+        ]
         self.dynamic = [{at: size for at, size in enumerate(shape) if size in DIMS} for shape in self.shapes]
         self.dims = {name: DIMS[name] for each in self.dynamic for name in each.values()}
         self.examples = self.inputs(_TRACED)

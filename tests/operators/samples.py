@@ -147,7 +147,7 @@ def _run(samples, target, outcomes):
         names = list(dict.fromkeys(sample.op.full_name for sample in samples))
         parts = [[sample for sample in samples if sample.op.full_name == name] for name in names]
         if len(samples) == 1:
-            outcomes[samples[0]] = _failure(error)
+            outcomes[samples[0]] = _failure(error, samples, inputs)
         for part in () if len(samples) == 1 else parts if len(parts) > 1 else [[sample] for sample in samples]:
             _run(part, target, outcomes)
         return
@@ -156,7 +156,16 @@ def _run(samples, target, outcomes):
         outcomes[sample] = ["wrong", fault] if fault else ["passed", ""]
 
 
-def _failure(error):
+def _exported_graph_runs(samples, inputs):
+    try:
+        with _quiet():
+            torch.export.export(_Batch(samples), tuple(inputs)).module()(*inputs)
+    except Exception:
+        return False
+    return True
+
+
+def _failure(error, samples, inputs):
     text, trace, files = str(error).strip(), error.__traceback__, []
     while trace:
         files.append(trace.tb_frame.f_code.co_filename)
@@ -167,6 +176,8 @@ def _failure(error):
         return ["not run", "it is random"]
     if isinstance(error, CompileError) and (refusal := re.search(r"(the operator|forward) .*is not supported.*", text)):
         return ["refused", refusal[0]]
+    if not _exported_graph_runs(samples, inputs):
+        return ["not exported", "the exported graph fails in PyTorch too"]
     return ["error", f"{type(error).__name__} in {files[-1].rpartition('/')[2]}: {text[:600]}"]
 
 

@@ -44,7 +44,9 @@ def test_resizing_and_padding_at_sizes_that_were_not_traced(target):
     def resized(x):
         modes = ("nearest", "nearest-exact", "bilinear", "bicubic")
         scaled = [F.interpolate(x, scale_factor=factor, mode=mode) for mode in modes for factor in (2, 1.5)]
-        fixed = [F.interpolate(x, (5, 4), mode="bilinear", **{option: True}) for option in ("align_corners", "antialias")]
+        fixed = [
+            F.interpolate(x, (5, 4), mode="bilinear", **{option: True}) for option in ("align_corners", "antialias")
+        ]
         padded = [F.pad(x, (2, 1, 1, 2), mode) for mode in ("reflect", "replicate", "circular")]
         return scaled, fixed, padded, F.adaptive_avg_pool2d(x, 3), F.unfold(x, 2)
 
@@ -63,7 +65,10 @@ def test_embedding_bags(target):
     def bags(table, ids, offsets):
         return [F.embedding_bag(ids, table, offsets, mode=mode) for mode in ("sum", "mean", "max")]
 
-    calls = [[randn(9, 4), randint(0, 9, 6), torch.tensor([0, 2, 2])], [randn(9, 4), randint(0, 9, 1), torch.tensor([0, 1])]]
+    calls = [
+        [randn(9, 4), randint(0, 9, 6), torch.tensor([0, 2, 2])],
+        [randn(9, 4), randint(0, 9, 1), torch.tensor([0, 1])],
+    ]
     check(bags, *calls, target=target, dynamic=[{}, {0: "ids"}, {0: "bags"}], dims={"ids": (1, 50), "bags": (1, 9)})
 
 
@@ -104,5 +109,5 @@ def test_an_operator_of_the_user_with_a_decomposition():
     ],
 )
 def test_a_refusal_names_the_operator_and_the_line(function, complaint):
-    with pytest.raises(CompileError, match=rf"test_families.py:\d+: the operator {complaint}"):
+    with pytest.raises(CompileError, match=rf"checking.py:\d+: the operator {complaint}.*\n +return self.function"):
         capture(Function(function), [randn(3, 3)])

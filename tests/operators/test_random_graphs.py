@@ -1,4 +1,4 @@
-"""Fused, unfused and eager agree on random graphs. RANDOM_GRAPHS=100:400 tries those seeds in place of the usual few."""
+"""Fused, unfused and eager agree on random graphs. RANDOM_GRAPHS=100:400 picks other seeds."""
 
 import os
 

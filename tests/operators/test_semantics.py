@@ -16,7 +16,9 @@ INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
 def pairs(values, dtype, divisors=None):
-    return [torch.tensor(side, dtype=dtype) for side in zip(*itertools.product(values, divisors or values), strict=True)]
+    return [
+        torch.tensor(side, dtype=dtype) for side in zip(*itertools.product(values, divisors or values), strict=True)
+    ]
 
 
 def test_inputs_in_any_layout_and_outputs_that_alias(target):
@@ -81,7 +83,10 @@ def test_integers_overflow_and_promote(target):
         return wrapped, mixed, casts, (tiny > 0) + (byte > 0), (tiny > 0) < (byte > 0), word.prod(), tiny.amax()
 
     limits = [torch.iinfo(dtype) for dtype in INTEGERS]
-    inputs = [torch.tensor([i.min, i.max, i.max - 1, 0, 1, 44, i.min // 3], dtype=d) for i, d in zip(limits, INTEGERS, strict=True)]
+    inputs = [
+        torch.tensor([i.min, i.max, i.max - 1, 0, 1, 44, i.min // 3], dtype=d)
+        for i, d in zip(limits, INTEGERS, strict=True)
+    ]
     check(arithmetic, inputs, target=target)
 
 
@@ -105,7 +110,9 @@ def awkward(columns):
 
 def test_nan_infinity_and_ties(target):
     def extremes(x):
-        along = [(x.max(d), x.min(d), x.argmax(d), x.amin(d), x.cummax(d), x.softmax(d), x.logsumexp(d)) for d in (0, 1)]
+        along = [
+            (x.max(d), x.min(d), x.argmax(d), x.amin(d), x.cummax(d), x.softmax(d), x.logsumexp(d)) for d in (0, 1)
+        ]
         ordered = [x.sort(stable=True, descending=down) for down in (False, True)]
         best = [x.topk(3, largest=largest).values for largest in (False, True)]
         clamped = x.clamp(-1, 1), x.clamp(x.flip(1), x.flip(0)), x.relu(), x.maximum(x.flip(1)), x.sign(), F.hardtanh(x)
@@ -118,7 +125,15 @@ def test_nan_infinity_and_ties(target):
 def test_signed_zeros(target):
     def signs(x):
         moved = -x, x.abs(), x * 0, x + 0, x - 0, 0 - x, x * 1, x.sqrt().clamp_max(0), x.round(), x.ceil(), x.trunc()
-        return moved, x.relu(), x.clamp(0, 1), x.clamp(-1, -0.0), (1 / x).sign(), torch.full_like(x, -0.0), x.sort(stable=True)
+        return (
+            moved,
+            x.relu(),
+            x.clamp(0, 1),
+            x.clamp(-1, -0.0),
+            (1 / x).sign(),
+            torch.full_like(x, -0.0),
+            x.sort(stable=True),
+        )
 
     check(signs, [torch.tensor([0.0, -0.0, 0.25, -0.25, -0.0, 0.0, 1, -1] * 8)], target=target, exact=True)
 
@@ -126,10 +141,24 @@ def test_signed_zeros(target):
 def test_cancellation_long_sums_and_large_angles(target):
     def delicate(x, long, angles):
         moments = x.var(1), x.std(0), F.layer_norm(x, x.shape[1:]), F.group_norm(x[None], 2)
-        return *moments, long.sum(), long.view(-1, 2).mean(0), long[:5000].cumsum(0), angles.sin(), angles.cos(), angles.tan()
+        return (
+            *moments,
+            long.sum(),
+            long.view(-1, 2).mean(0),
+            long[:5000].cumsum(0),
+            angles.sin(),
+            angles.cos(),
+            angles.tan(),
+        )
 
-    inputs = [randn(4, 300) + 1e4, torch.full((1 << (22 if target == "cpu" else 16),), 0.1), 10 ** torch.linspace(0, 30, 50)]
-    exact, theirs = (eager(Function(delicate), *(x.to(dtype) for x in inputs)) for dtype in (torch.float64, torch.float32))
+    inputs = [
+        randn(4, 300) + 1e4,
+        torch.full((1 << (22 if target == "cpu" else 16),), 0.1),
+        10 ** torch.linspace(0, 30, 50),
+    ]
+    exact, theirs = (
+        eager(Function(delicate), *(x.to(dtype) for x in inputs)) for dtype in (torch.float64, torch.float32)
+    )
     with built(delicate, inputs, target) as library:
         for number, mine in enumerate(library(*inputs)):
             assert error(mine, exact[number]) <= max(1e-6, 3 * error(theirs[number], exact[number])), number
@@ -140,7 +169,14 @@ def test_casts_that_the_user_wrote_are_kept(target):
         rounded = [(x.to(dtype).float() - x, x.to(dtype) * 3 + 1) for dtype in (torch.bfloat16, torch.float16)]
         small = x.clamp(-100, 100)
         bits = x.view(torch.int32), x.view(torch.uint8), x.bfloat16().view(torch.int16), x.view(torch.float64)
-        return rounded, small.int().float(), small.to(torch.int8), x.bool().float(), (x.double() + 1e-9 - x).float(), bits
+        return (
+            rounded,
+            small.int().float(),
+            small.to(torch.int8),
+            x.bool().float(),
+            (x.double() + 1e-9 - x).float(),
+            bits,
+        )
 
     check(casts, [torch.cat([randn(30) * 50, torch.tensor([7e4, 1e-7, 0, 257])])], target=target, exact=True)
 

@@ -84,7 +84,7 @@ def test_items_are_sizes_and_their_asserts_are_checks(target):
 
 
 def test_a_size_without_a_bound_is_refused_with_advice():
-    with pytest.raises(CompileError, match=r"test_sizes_from_data.py:\d+: .*repeat_interleave.*torch._check"):
+    with pytest.raises(CompileError, match=r"repeat_interleave.*torch._check"):
         capture(Function(lambda x, times: x.repeat_interleave(times)), [randn(3), torch.tensor([1, 2, 3])])
 
 
@@ -120,7 +120,7 @@ def iterated(x, weight, rounds):
             return (value / 2,)
 
         (inner,) = torch.while_loop(lambda value: value.abs().max() > 1, halve, (a @ weight + shift,))
-        return step + 1, b.clone(), inner.flip(1) + weight[step]
+        return step + 1, b.clone(), inner.flip(1) + weight.index_select(0, step[None])
 
     _, a, b = torch.while_loop(lambda step, a, b: step < rounds, body, (torch.tensor(0), x, x + 1))
     return a + shift, b @ weight

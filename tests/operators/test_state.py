@@ -13,7 +13,12 @@ from operators.checking import Function, built, check, randn
 class Counters(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        for name, value in {"total": randn(4), "first": randn(3), "second": randn(3, seed=1), "line": randn(40)}.items():
+        for name, value in {
+            "total": randn(4),
+            "first": randn(3),
+            "second": randn(3, seed=1),
+            "line": randn(40),
+        }.items():
             self.register_buffer(name, value)
         self.register_buffer("calls", torch.tensor(5))
         self.register_buffer("square", randn(20, 20))

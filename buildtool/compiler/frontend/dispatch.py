@@ -63,6 +63,9 @@ class Dispatcher:
 
     def call(self, op: Any, arguments: Any, keywords: Any, traced: Any = UNTRACED) -> Any:
         name = schemas.name_of(op)
+        for result in _listed(traced):
+            if isinstance(result, torch.Tensor):
+                dtype_name(result.dtype)
         if name == "_assert_scalar":
             return self._assert(arguments[0], arguments[1])
         if name == "as_strided" and op.namespace == "aten":
@@ -125,10 +128,8 @@ class Dispatcher:
             self.origin,
             lambda: [self.type_of(tensor) for tensor in tensors],
             lambda: _common_dtype(_fakes(arguments[:2])),
-            lambda: self.sizes.index_or_range(_unknown_size(traced)),
+            lambda: self.sizes.index_or_range(_unknown_size(traced, self.sizes)),
         )
-        for tensor in tensors:
-            dtype_name(tensor.dtype)
         values, named = map_aggregate((arguments, keywords), self._operand)
         result = translation(b, *values, **named)
         for old, new in call.changes:
@@ -360,10 +361,14 @@ def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
 
 
-def _unknown_size(traced: Any) -> Any:
-    """An operator that finds a size returns it, or has it as its first result's first extent."""
-    first = _listed(traced)[0]
-    return first.shape[0] if isinstance(first, torch.Tensor) else first
+def _unknown_size(traced: Any, sizes: Sizes) -> Any:
+    """An operator that finds a size returns it, or has it among its result's extents."""
+    if not isinstance(traced, torch.Tensor):
+        return traced
+    unknown = [size for size in traced.shape if not isinstance(sizes.index_or_range(size), Index)]
+    if len(unknown) != 1 and traced.dim() != 1:
+        raise Unsupported("a size that the model ties to another; pass it as output_size")
+    return (unknown or traced.shape)[0]
 
 
 def _common_dtype(pair: Any) -> str:

@@ -106,7 +106,11 @@ def rewrite(root: T, replace: Mapper, within: Callable[[Term], object] = lambda 
 
     def visit(term: Term) -> Any:
         if term not in done:
-            done[term] = replace(term.map(visit)) if within(term) else term
+            if not within(term):
+                return term
+            rebuilt = term.map(visit)
+            # A term that has simplified to one of its parts must not have that part replaced a second time.
+            done[term] = replace(rebuilt) if type(rebuilt) is type(term) else rebuilt
         return done[term]
 
     return visit(root)  # type: ignore[no-any-return]

@@ -21,6 +21,7 @@ VECTOR_FUNCTIONS = frozenset(
         "gelu",
         "max",
         "min",
+        "rint",
         "round_bfloat16",
         "round_float16",
         "rsqrt",

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.frontend.builder import Builder, Scalar, Tensor, element_as, filled, require_bounded
+from buildtool.compiler.frontend.builder import (
+    Builder,
+    Scalar,
+    Tensor,
+    element_as,
+    filled,
+    replaced,
+    require_bounded,
+)
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.scans import scanned
-from buildtool.compiler.frontend.operators.views import reshaped
+from buildtool.compiler.frontend.operators.views import expanded, reshaped
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Update, Write
 from buildtool.compiler.ir.index import ZERO, Index, IndexLike, Shape, as_index, product, unflatten
@@ -90,3 +98,24 @@ def repeated_positions(b: Builder, repeats: Tensor, output_size: IndexLike | Non
     real = (ends(axis) >= 0) & (ends(axis) < from_index(length))
     write = Write((axis,), (indirect(ends(axis), length),), from_index(1), real, "add")
     return scanned(b, "add", b.add(Update(filled([length], "int64", 0).formula, (write,)), [length], "int64"))
+
+
+@translates("repeat_interleave.self_Tensor", "repeat_interleave.self_int")
+def repeat_each(
+    b: Builder,
+    x: Tensor,
+    repeats: Tensor | IndexLike,
+    dimension: int | None = None,
+    output_size: IndexLike | None = None,
+) -> Tensor:
+    x = reshaped(x, [product(x.shape)]) if dimension is None else x
+    along = x.dimension(dimension or 0)
+    if not isinstance(repeats, Tensor):
+        times = as_index(repeats)
+        return b.result(lambda *i: x(*replaced(i, along, i[along] // times)))
+    sources, extent = repeated_positions(b, expanded(repeats, [x.shape[along]]), output_size), x.shape[along]
+
+    def element(*index: Index) -> Value:
+        return guarded(x(*replaced(index, along, indirect(sources(index[along]), extent))), non_negative(extent - 1))
+
+    return b.compute(replaced(x.shape, along, sources.shape[0]), x.dtype, element)
