@@ -21,9 +21,7 @@ from pathlib import Path
 import models
 import torch
 from contenders import CONTENDERS, Buildtool, Row
-
-ROUNDS = 5
-SETTLING_SECONDS = 0.05  # the last contender's threads may still be spinning
+from timing import measure, relative_error
 
 
 def build(name, row, folder):
@@ -36,28 +34,6 @@ def build(name, row, folder):
             CONTENDERS[name].build(row, folder)
         (folder / "built").touch()
         print(f"built {row.label} with {name} in {time.perf_counter() - start:.0f} s", flush=True)
-
-
-def relative_error(found, expected):
-    found = torch.as_tensor(found).to(expected.device, torch.float32)
-    return float((found - expected).norm() / expected.norm())
-
-
-def measure(calls, device, seconds):
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    samples = collections.defaultdict(list)
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            warm = time.perf_counter() + (SETTLING_SECONDS if device == "cpu" else 0.005)
-            while time.perf_counter() < warm:
-                call()
-                wait()
-            end = (now := time.perf_counter()) + seconds / ROUNDS
-            while now < end:
-                call()
-                wait()
-                samples[name].append(-now + (now := time.perf_counter()))
-    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def print_profile(row, folder, name):

@@ -76,7 +76,6 @@ def test_a_layer_is_six_kernels(target):
 def test_batch_norm_leaves_no_trace_and_weights_are_stored_once():
     program = lowered(captured()[1])
     convolution = next(launch for launch in program.entries[0].launches if launch.origins[0].operator == "conv1d")
-    print(convolution.origins, convolution.arguments)
     assert sum(parameter.constant for parameter in convolution.kernel.parameters) == 2  # the weight and the bias
     parameters = sum(parameter.numel() for parameter in captured()[0].parameters())
     assert sum(buffer.elements.constant for buffer in program.stored) <= parameters + 2 * 32  # the keys' zero biases

@@ -17,6 +17,10 @@ _NARROWEST_GROUP = 4
 
 
 def lower_convolution(context: Context, node: Node, convolution: Convolution) -> None:
+    if (bias := convolution.bias) and not isinstance(bias.value, Load) and context.is_constant(bias):
+        convolution = Convolution(
+            convolution.x, convolution.weight, context.stage(bias, bias.value.dtype), *convolution.fields[3:]
+        )
     outputs, inputs, *window = convolution.weight.shape
     narrow = (
         convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < _NARROWEST_GROUP

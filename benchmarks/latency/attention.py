@@ -1,0 +1,83 @@
+"""Times attention alone on a GPU, in bf16, beside each of PyTorch's fused back ends.
+
+    python benchmarks/latency/attention.py --sizes 64 128
+
+Every case has 16,384 tokens and heads that add up to 1,024 channels, so a longer sequence means a smaller batch.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import torch
+from timing import measure, relative_error
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import buildtool
+
+TOKENS, CHANNELS = 16384, 1024
+PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+
+
+class Attention(torch.nn.Module):
+    """Takes and returns [batch, length, heads, size], as a transformer's layer does."""
+
+    def forward(self, query, key, value, causal):
+        heads = (x.transpose(1, 2) for x in (query, key, value))
+        return scaled_dot_product_attention(*heads, is_causal=causal).transpose(1, 2)
+
+
+def with_backend(backend, *inputs):
+    """The peer's call is replayed from a graph, so that choosing the back end costs it nothing."""
+    graph = torch.cuda.CUDAGraph()
+    with sdpa_kernel(backend):
+        Attention()(*inputs)
+        with torch.cuda.graph(graph):
+            Attention()(*inputs)
+    return graph.replay
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 1024, 4096])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64], help="of a head")
+    parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks/attention"))
+    parser.add_argument("--build-only", action="store_true")
+    options = parser.parse_args()
+
+    cases = {
+        f"size{size}_length{length}{'_causal' * causal}": ([TOKENS // length, length, CHANNELS // size, size], causal)
+        for size, length, causal in itertools.product(options.sizes, options.lengths, (False, True))
+    }
+    entries = {
+        name: {
+            "method": "forward",
+            "inputs": {part: {"dtype": "bfloat16", "shape": shape} for part in ("query", "key", "value")}
+            | {"causal": {"value": causal}},
+        }
+        for name, (shape, causal) in cases.items()
+    }
+    recipe = {"name": "attention", "model": {"python": f"{Path(__file__).resolve()}:Attention"}, "entries": entries}
+    options.folder.mkdir(parents=True, exist_ok=True)
+    (options.folder / "recipe.yaml").write_text(json.dumps(recipe | {"target": "cuda", "precision": "bf16"}))
+    buildtool.build(options.folder / "recipe.yaml", output=options.folder, build_dir=options.folder / "build")
+    model = buildtool.load(options.folder / "attention-0.1.0")
+
+    for name, (shape, causal) in {} if options.build_only else cases.items():
+        inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+        ours = functools.partial(model.entries[name], *inputs)
+        error = relative_error(ours()["output_0"], Attention()(*(x.float() for x in inputs), causal))
+        peers = {peer: with_backend(backend, *inputs, causal) for peer, backend in PEERS.items()}
+        times = measure({"buildtool": ours, **peers}, "cuda", 0.1)
+        listed = "  ".join(f"{who} {1e6 * seconds:7.1f} us" for who, seconds in times.items())
+        print(
+            f"{name:28} {listed}  {min(map(times.get, peers)) / times['buildtool']:.2f}x  error {error:.1e}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

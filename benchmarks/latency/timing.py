@@ -1,0 +1,33 @@
+"""How the benchmarks time and check a call."""
+
+import collections
+import statistics
+import time
+
+import torch
+
+ROUNDS = 5
+SETTLING_SECONDS = 0.05  # the last contender's threads may still be spinning
+
+
+def relative_error(found, expected):
+    found = torch.as_tensor(found).to(expected.device, torch.float32)
+    return float((found - expected).norm() / expected.norm())
+
+
+def measure(calls, device, seconds):
+    """The median seconds of each call. They take turns, so that a drifting machine treats all alike."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    samples = collections.defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            warm = time.perf_counter() + (SETTLING_SECONDS if device == "cpu" else 0.005)
+            while time.perf_counter() < warm:
+                call()
+                wait()
+            end = (now := time.perf_counter()) + seconds / ROUNDS
+            while now < end:
+                call()
+                wait()
+                samples[name].append(-now + (now := time.perf_counter()))
+    return {name: statistics.median(times) for name, times in samples.items()}
