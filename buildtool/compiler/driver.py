@@ -28,7 +28,7 @@ from buildtool.targets import TARGETS, GpuTarget
 
 __all__ = ["OPTIONAL_PASSES", "Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower"]
 
-OPTIONAL_PASSES = (*passes.PASSES, *schedule.PASSES)
+OPTIONAL_PASSES = (*passes.PASSES, *schedule.PASSES, "winograd")
 
 
 @dataclass(frozen=True)

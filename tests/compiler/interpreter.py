@@ -62,6 +62,9 @@ def device_functions():
         return like(x, narrowed(x.handle.data, "bfloat16"), dtype) if dtype.is_bf16() else x.to(dtype)
 
     def dot(left, right, sums, precision):
+        if sums.dtype.is_int():
+            whole = left.handle.data.astype(np.int32) @ right.handle.data.astype(np.int32)
+            return like(sums, sums.handle.data + whole, tl.int32)
         return like(sums, sums.handle.data + widen(left).handle.data @ widen(right).handle.data, tl.float32)
 
     def across(combine):
