@@ -152,7 +152,7 @@ ARCHITECTURES = {
     "wav2vec2": partial(transformer, "wav2vec2", _WAVES, {"input_values": ("float32", ["batch", 400])}),
     "detr": partial(transformer, "detr", _DETECTOR, _PIXELS, "AutoModelForObjectDetection"),
     "deformable-detr": partial(
-        transformer, "deformable_detr", _DETECTOR | {"num_feature_levels": 2}, _PIXELS, "AutoModelForObjectDetection"
+        transformer, "deformable_detr", _DETECTOR | {"num_feature_levels": 2, "decoder_layers": 2}, _PIXELS, "AutoModelForObjectDetection"
     ),
     "yolos": partial(
         transformer,
@@ -175,7 +175,7 @@ ARCHITECTURES = {
     "vit": partial(from_timm, "test_vit", img_size=64),
     "swin": partial(from_timm, "swin_tiny_patch4_window7_224", 56, **_SWIN),
     "xcit": partial(from_timm, "xcit_nano_12_p16_224", img_size=64, depth=2),
-    "poolformer": partial(from_timm, "poolformer_s12", depths=(1, 1, 1, 1), dims=(16, 16, 32, 32)),
+    "mobilevit": partial(from_timm, "mobilevit_xxs"),
     "shufflenet": partial(from_torchvision, "shufflenet_v2_x0_5", (3, 64, 64)),
     "squeezenet": partial(from_torchvision, "squeezenet1_1", (3, 64, 64)),
     "lraspp": segmenter,
