@@ -13,6 +13,7 @@ from buildtool.compiler.frontend.operators.registry import decomposition_of
 # These may return their argument although their schemas do not say so.
 _HIDDEN_ALIASES = frozenset(
     {"_unsafe_view", "alpha_dropout", "dropout", "feature_alpha_dropout", "feature_dropout", "type_as"}
+    | {"unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
 )
 
 

@@ -12,7 +12,7 @@ from buildtool.compiler.frontend.operators.pointwise import is_nan
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.views import along_last, reshaped, transposed
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import Index, ceil_divide
+from buildtool.compiler.ir.index import Index, ceil_divide, maximum
 from buildtool.compiler.ir.value import Reduce, Value, apply, from_index, guarded, non_negative, where
 
 _BLOCK = 16
@@ -36,7 +36,8 @@ def scanned(b: Builder, op: str, x: Tensor) -> Tensor:
     local = b.statistic(x.shape, x.dtype, within_block)
     if short:
         return local
-    totals = view(local, [*rows, ceil_divide(length, _BLOCK) - 1], lambda *i: local(*i[:-1], (i[-1] + 1) * _BLOCK - 1))
+    earlier_blocks = maximum(ceil_divide(length, _BLOCK) - 1, 0)
+    totals = view(local, [*rows, earlier_blocks], lambda *i: local(*i[:-1], (i[-1] + 1) * _BLOCK - 1))
     before = scanned(b, op, totals)
 
     def element(*index: Index) -> Value:
