@@ -52,7 +52,8 @@ class TuneOptions:
 
     points: tuple[tuple[tuple[str, int], ...], ...]  # each gives every dim a size, and is the centre of one bucket
     measure: bool  # False takes the cost model's first choice; True needs a target that runs here
-    threads: int | None = None  # None is every usable core when measuring, and a fixed guess otherwise
+    threads: int | None = None  # to time with; None is every usable core
+    top_k: int = 10  # how many of the cost model's best candidates are timed
 
 
 def _silent(activity: str, done: int, total: int) -> None:

@@ -34,6 +34,7 @@ class Recipe:
     threads: int | None
     cc: tuple[str, ...]
     autotune: str
+    top_k: int | None
     tolerance: float | None
     skip_verify: bool
     alignment: int
@@ -114,6 +115,7 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         threads=target.get("threads"),
         cc=_compiler(tree.find("target", "cc")),
         autotune=fields.get("autotune", {}).get("effort", "default"),
+        top_k=fields.get("autotune", {}).get("top_k"),
         tolerance=verify.get("tolerance"),
         skip_verify=verify.get("skip", False),
         alignment=package.get("alignment", 16384),

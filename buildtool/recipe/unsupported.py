@@ -14,7 +14,6 @@ FIELDS = (
     "autotune.budget",
     "autotune.candidates",
     "autotune.discard_unpredicted",
-    "autotune.top_k",
     "gradients",
     "model.train",
     "operators",
@@ -25,7 +24,6 @@ FIELDS = (
 )
 
 VALUES = {
-    "autotune.effort": ("exhaustive",),
     "constant_folding": ("load", "off"),
     "precision.default": ("fp8",),
     "target.arch": ("gfx90a", "gfx942"),

@@ -14,6 +14,7 @@ from buildtool.tasks.planner import Planner
 from buildtool.tasks.task import Call, Job, Run, Task
 
 _MOST_DEFAULT_POINTS = 8
+_TOP_K = {"default": TuneOptions.top_k, "exhaustive": 60}
 
 
 def plan_autotune(planner: Planner, export: Task, lower: Task) -> Task:
@@ -27,12 +28,14 @@ def plan_autotune(planner: Planner, export: Task, lower: Task) -> Task:
         return planner.task("autotune", "autotune", restore, settings=settings, tools={}, shareable=False)
 
     timed = recipe.autotune != "off" and planner.can_time
+    top_k = (recipe.top_k or _TOP_K[recipe.autotune]) if timed else TuneOptions.top_k
     return planner.task(
         "autotune",
         "autotune",
-        Call(_autotune, (recipe.tune, timed, recipe.threads, recipe.cc)),
+        Call(_autotune, (recipe.tune, timed, top_k, recipe.threads, recipe.cc)),
         settings={
             "timed": timed,
+            "autotune.top_k": top_k,
             "target.threads": recipe.threads,
             "target.cc": recipe.cc if timed else None,
             **{f"dims.{name}.tune": sizes for name, sizes in recipe.tune.items()},
@@ -58,12 +61,12 @@ def _nearest(dim: Dim, size: int) -> int:
 
 
 def _autotune(
-    job: Job, wanted: dict[str, Sequence[int]], timed: bool, threads: int | None, cc: tuple[str, ...]
+    job: Job, wanted: dict[str, Sequence[int]], timed: bool, top_k: int, threads: int | None, cc: tuple[str, ...]
 ) -> None:
     from buildtool.compiler import driver
 
     dims = [Dim(**fields) for fields in json.loads(job.inputs["export:dims.json"].read_bytes())]
-    options = TuneOptions(tuning_points(dims, wanted), timed, threads)
+    options = TuneOptions(tuning_points(dims, wanted), timed, threads, top_k)
     write_ir(
         job.out / "tuning.json", driver.autotune(read_ir(job.inputs["lower:main.json"]), options, job.workshop(cc))
     )

@@ -29,7 +29,7 @@ from compiler.harness import (
 class Products(nn.Module):
     def __init__(self):
         super().__init__()
-        self.wide, self.deep, self.odd = nn.Linear(40, 424), nn.Linear(424, 40), nn.Linear(37, 5, bias=False)
+        self.wide, self.deep, self.odd = nn.Linear(40, 576), nn.Linear(576, 40), nn.Linear(37, 5, bias=False)
 
     def forward(self, x):
         y = x + self.deep(functional.gelu(self.wide(x)))
@@ -117,7 +117,7 @@ def test_every_cpu_candidate_is_right_far_from_its_size_with_any_threads(kind, m
     def one_candidate_each(main, options, tools):
         backend, choices = backend_for(TARGETS[main.target], tools), []
         for kernel in main.kernel_names:
-            offered = backend.candidates(kernel, {"batch": 4, "seq": 600}, 2)
+            offered = backend.candidates(kernel, {"batch": 4, "seq": 600}, 8)
             choices.append(Choice(kernel.digest, tuple(offered[at % len(offered)] for at in range(len(lengths)))))
         return Tuning(options.points, tuple(choices), False)
 
@@ -134,6 +134,7 @@ def test_every_cpu_candidate_is_right_far_from_its_size_with_any_threads(kind, m
     ("kind", "precision", "sizes", "features"),
     [
         (Products, "bf16", {"batch": 4000, "seq": 600}, ("persistent", "halves", "copy_engine")),
+        (Products, "fp16", {"batch": 4000, "seq": 600}, ("uneven", "halves")),
         (Products, "int8", {"batch": 4000, "seq": 600}, ("copy_engine",)),
         (Products, "bf16", {"batch": 1, "seq": 20}, ("splits",)),
         (Convolutions, "bf16", {"batch": 4000}, ("copy_engine",)),
@@ -144,13 +145,16 @@ def test_every_kind_of_gpu_product_is_right_far_from_its_size(kind, precision, s
     model, graph = captured(kind)
     chosen = []
 
+    def feature(settings, name):
+        return settings.get("block_columns") == 192 if name == "uneven" else settings.get(name, 0)
+
     def choose(main, options, tools):
         for kernel in main.kernel_names:
             best = backend_for(TARGETS[main.target], tools).candidates(kernel, sizes, 1)[0]
             if isinstance(kernel.body, Contraction):
                 products = ProductModel(kernel, kernel.body, sizes, TARGETS[main.target])
                 space = sorted(products.space(), key=products.cost)
-                best = tuple(max(space, key=lambda each: [each[name] for name in features]).items())
+                best = tuple(max(space, key=lambda each: [feature(each, name) for name in features]).items())
             chosen.append(Choice(kernel.digest, (best,)))
         return Tuning((tuple(sizes.items()),), tuple(chosen), False)
 
@@ -160,7 +164,7 @@ def test_every_kind_of_gpu_product_is_right_far_from_its_size(kind, precision, s
             x = CASES[kind](batch, length)
             assert_as_good_as_eager(library(x), model, [x], precision)
     for name in features:
-        assert max(dict(choice.configurations[0]).get(name, 0) for choice in chosen) > (name == "splits")
+        assert max(feature(dict(choice.configurations[0]), name) for choice in chosen) > (name == "splits")
 
 
 @pytest.mark.parametrize("causal", [False, True])

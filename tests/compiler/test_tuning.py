@@ -55,7 +55,7 @@ def test_candidates_that_fail_in_any_way_are_dropped_and_logged(program, caplog,
     backend.faults = ("broken", "crash", "wrong", "hang")
     (choice,) = tune(program, backend, TuneOptions((), True, threads=1), workshop()).choices
     (kernel,) = program.kernel_names
-    assert choice.configurations[0] in backend.candidates(kernel, {}, 1)[4:]
+    assert choice.configurations[0] in backend.candidates(kernel, {}, 10)[4:]
     for reason in ("does not compile", "crashed with signal 9", "wrong result", "no answer"):
         assert reason in caplog.text
 

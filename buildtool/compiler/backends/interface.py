@@ -48,7 +48,7 @@ class Bench(Protocol):
 class Backend(Protocol):
     bench: str  # `module:class` of a Bench, which is given `threads`
 
-    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
+    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], most: int) -> list[Configuration]:
         """The legal configurations that are worth timing, the most promising first."""
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:

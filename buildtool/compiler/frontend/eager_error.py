@@ -21,6 +21,7 @@ aten = torch.ops.aten
 
 # The references are fp32, so fp32's own error shows against fp64.
 _DTYPES = {"fp32": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
+_HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -34,8 +35,9 @@ def eager_errors(
 ) -> Errors:
     """Casts `model` in place."""
 
-    def measure(input_dtype: torch.dtype, setting: Any) -> Errors:
+    def measure(input_dtype: torch.dtype, setting: Any, widen: bool = False) -> Errors:
         eager = EagerModel(model, entries)
+        products = contextlib.nullcontext() if widen else _Products(precision, model)
         remaining = iter(range(len(cases)))
 
         def run(case: Case) -> dict[str, np.ndarray]:
@@ -43,8 +45,9 @@ def eager_errors(
             if not case.continues:
                 eager.reset()
             inputs = {name: to_torch(tensor) for name, tensor in case.tensors().items()}
-            inputs = {name: t.to(input_dtype) if t.dtype == torch.float32 else t for name, t in inputs.items()}
-            with blamed_on_model(f"the model fails in eager at {precision}"), setting, _Products(precision, model):
+            changed = (*_HALVES, torch.float32) if widen else (torch.float32,)
+            inputs = {name: t.to(input_dtype) if t.dtype in changed else t for name, t in inputs.items()}
+            with blamed_on_model(f"the model fails in eager at {precision}"), setting, products:
                 return eager.run(case.entry, inputs)
 
         try:
@@ -52,6 +55,20 @@ def eager_errors(
         finally:
             eager.reset()
 
+    declared = {getattr(torch, port.dtype) for entry in entries for port in entry.tensors}
+    if declared.isdisjoint(_HALVES):
+        return _at_precision(model, precision, measure)
+    # With 16-bit inputs the references are rounded themselves, and that shows only against a wider run.
+    narrow = _at_precision(model, precision, measure) if precision != "fp32" else {}
+    model.float()
+    wide = measure(torch.float32, contextlib.nullcontext(), widen=True)
+    return {
+        entry: {output: max(error, narrow.get(entry, {}).get(output, 0)) for output, error in outputs.items()}
+        for entry, outputs in wide.items()
+    }
+
+
+def _at_precision(model: torch.nn.Module, precision: str, measure: Callable[[torch.dtype, Any], Errors]) -> Errors:
     if precision not in _DTYPES:
         return measure(torch.float32, contextlib.nullcontext())
     dtype = _DTYPES[precision]

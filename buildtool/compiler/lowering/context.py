@@ -77,7 +77,7 @@ class Context:
             offset = self.draft.offset(element)
             inner = None if contiguous is None else formula.axes[contiguous]
             if (
-                self.draft.buffers[element.buffer].dtype == dtype
+                self.storage.get(element.buffer, self.draft.buffers[element.buffer].dtype) == dtype
                 and not find(Indirect, offset)
                 and (inner is None or inner.extent is ONE or offset.stride(inner) is ONE)
                 and all(offset.stride(formula.axes[dimension]) is not None for dimension in even)

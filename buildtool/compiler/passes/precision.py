@@ -33,8 +33,8 @@ def storage_dtypes(function: Function, precision: str) -> dict[str, str]:
             learned.add(node.name)
         if _may_overflow(node, narrow, too_large):
             too_large.add(node.name)
-        is_vector = sum(extent is not ONE for extent in node.shape) < 2 and role == "parameter"
-        exempt = node.keeps_precision or node.name in too_large or role in ("input", "state") or is_vector
+        is_vector = sum(extent is not ONE for extent in node.shape) < 2 and role in ("parameter", "state")
+        exempt = node.keeps_precision or node.name in too_large or role == "input" or is_vector
         if node.dtype == "float32" and node.name in learned and not exempt:
             storage[node.name] = narrow
     return storage

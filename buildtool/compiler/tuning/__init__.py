@@ -15,7 +15,6 @@ from buildtool.compiler.toolchain import digest_of, replacing
 from buildtool.compiler.tuning.trials import Trial, run_trials
 from buildtool.errors import CompileError, Error
 
-_GUESSED_THREADS = 8
 _CLEAR_WIN = 0.99  # a candidate must beat the cost model's earlier ones by more than noise
 
 
@@ -28,9 +27,7 @@ def tune(program: Program, backend: Backend, options: TuneOptions, workshop: Wor
         for point in points:
             sizes = {dim: size for dim, size in point if dim in used}
             if (key := (kernel, *sizes.items())) not in trials:
-                trials[key] = Trial(
-                    kernel, name, sizes, backend.candidates(kernel, sizes, options.threads or _GUESSED_THREADS)
-                )
+                trials[key] = Trial(kernel, name, sizes, backend.candidates(kernel, sizes, options.top_k))
             wanted.setdefault(kernel.digest, []).append(trials[key])
 
     worthwhile = [

@@ -35,8 +35,8 @@ class CpuBackend:
             f"-DBT_THREAD_SCRATCH={_THREAD_SCRATCH}",
         )
 
-    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
-        return configurations.candidates(kernel, sizes, self._target)
+    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], most: int) -> list[Configuration]:
+        return configurations.candidates(kernel, sizes, self._target, most)
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
         return [None] * len(variants)

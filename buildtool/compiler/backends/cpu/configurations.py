@@ -11,13 +11,12 @@ from buildtool.compiler.ir.kernel import PANEL, Attention, Contraction, Kernel
 from buildtool.compiler.ir.program import Configuration
 from buildtool.targets import CpuTarget
 
-_TIMED = 8
 _LEVEL_TWO_BYTES = 1 << 20
 # Multiply-adds that could have been done while a byte arrives from beyond the second cache, or from that cache.
 _FAR_BYTE, _NEAR_BYTE = 1.2, 0.05
 
 
-def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget) -> list[Configuration]:
+def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget, most: int) -> list[Configuration]:
     """The order of a configuration's entries is the one that the drivers in `support` read."""
     body = kernel.body
     if isinstance(body, Attention):
@@ -28,7 +27,7 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget) -> l
         return [()]
     shape = _Shape(kernel, body, sizes, target)
     if on_matrix_unit(body, target):
-        return _for_matrix_unit(shape)
+        return _for_matrix_unit(shape)[:most]
     space = itertools.product(
         (4, 3, 2) if target.lanes == 16 else (1,), (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
     )
@@ -39,7 +38,7 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget) -> l
     # The model is rough, so the list that gets timed should differ in more than one respect.
     chosen: list[tuple[int, ...]] = []
     for _, choice in ranked:
-        if len(chosen) < _TIMED and sum(other[:2] == choice[:2] for other in chosen) < 2:
+        if len(chosen) < most and sum(other[:2] == choice[:2] for other in chosen) < max(most // 4, 2):
             chosen.append(choice)
     names = ("tile_panels", "block_rows", "block_columns", "block_depth")
     return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in chosen]
@@ -52,7 +51,7 @@ def _for_matrix_unit(shape: _Shape) -> list[Configuration]:
     for rows, columns, copies in itertools.product((min(fitting, 256), 64, fitting), (1024, 128), (0, 1)):
         distinct.setdefault((min(rows, shape.rows), min(columns, shape.columns), copies), (2, rows, columns, copies))
     names = ("tile_panels", "block_rows", "block_columns", "copies_rows")
-    choices = list(distinct.values())[:_TIMED]
+    choices = distinct.values()
     return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in choices]
 
 

@@ -31,8 +31,8 @@ class GpuBackend:
     def __init__(self, target: GpuTarget, workshop: Workshop) -> None:
         self._target, self._workshop = target, workshop
 
-    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], threads: int) -> list[Configuration]:
-        return configurations.candidates(kernel, sizes, self._target)
+    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], most: int) -> list[Configuration]:
+        return configurations.candidates(kernel, sizes, self._target, most)
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
         return [None if isinstance(result, Binary) else str(result) for result in self._compile(variants)]

@@ -21,16 +21,16 @@ from buildtool.targets import GpuTarget
 _WIDEST_ROW = 8192
 
 
-def candidates(kernel: Kernel, sizes: Mapping[str, int], target: GpuTarget) -> list[Configuration]:
+def candidates(kernel: Kernel, sizes: Mapping[str, int], target: GpuTarget, most: int) -> list[Configuration]:
     body = kernel.body
     if isinstance(body, Contraction):
-        found = ProductModel(kernel, body, sizes, target).ranked()
+        found = ProductModel(kernel, body, sizes, target).ranked(most)
     elif isinstance(body, Attention):
         found = _attentions(kernel, body, sizes, target)
     else:
         assert isinstance(body, Loop)
         found = _rows(body, sizes, target) if has_rows(body) else _pointwise(body, sizes, target)
-    return list(dict.fromkeys(tuple(settings.items()) for settings in found))
+    return list(dict.fromkeys(tuple(settings.items()) for settings in found))[:most]
 
 
 def _pointwise(body: Loop, sizes: Mapping[str, int], target: GpuTarget) -> list[Settings]:
@@ -53,10 +53,12 @@ def _rows(body: Loop, sizes: Mapping[str, int], target: GpuTarget) -> list[Setti
     along = reductions[0].axes[-1]
     if not any(part.index[0].stride(along) is ONE for part in find(Load, reductions[0])) and rows > 1:
         # Neighbouring rows are neighbours in memory, so a block takes many.
-        shapes = [(height, min(columns, 2048 // height), 4) for height in (32, 16, 64)]
+        shapes = [
+            (height, min(columns, 2048 // height), 4) for height in ((64, 32) if rows > 1 << 15 else (32, 16, 64))
+        ]
     else:
         busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
-        heights = [max(min(elements // columns, busy), 1) for elements in (4096, 2048, 1024)]
+        heights = [max(min(elements // columns, busy), 1) for elements in (2048, 1024, 4096)]
         shapes = [
             (height, columns, min(max(height * columns // each, 1), 16)) for height in heights for each in (1024, 256)
         ]
@@ -74,11 +76,12 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
     elif heads * math.ceil(rows / 64) < target.multiprocessors // 2:
         shapes = [(16, 128, 4, 2, 0), (32, 128, 4, 2, 0), (64, 128, 4, 2, 0), (16, 64, 2, 2, 0), (64, 64, 4, 3, 0)]
     elif keys <= 256:
-        shapes = [(64, 64, 4, 2, 0), (64, 64, 4, 2, 1), (128, 64, 8, 2, 0), (128, 64, 4, 2, 1), (64, 32, 4, 3, 0)]
-        shapes += [(64, 128, 4, 1, 0), (128, 32, 4, 3, 0)]
+        whole = (64, 128, 4, 1, 0) if depth <= 64 else (128, 128, 8, 2, 1)
+        shapes = [(64, 32, 4, 3, 0), (64, 64, 4, 2, 0), (64, 64, 4, 3, 1), (128, 32, 4, 3, 0), (128, 64, 4, 2, 1)]
+        shapes.insert(int(keys > 128), whole)
     else:
-        shapes = [(64, 64, 4, 3, 1), (128, 64, 8, 3, 1), (128, 128, 8, 3, 1), (128, 64, 4, 3, 1), (64, 128, 4, 2, 1)]
-        shapes += [(128, 64, 8, 3, 0), (64, 64, 4, 2, 1), (128, 128, 8, 2, 1)]
+        shapes = [(64, 128, 4, 3, 1), (64, 128, 4, 2, 1), (64, 64, 4, 3, 1), (128, 64, 4, 3, 1), (128, 64, 4, 3, 0)]
+        shapes.insert(0 if depth > 64 else len(shapes), (128, 128, 8, 3, 1))
     found: list[Settings] = []
     for height, width, warps, stages, engine in (*shapes, (16, 16, 2, 1, 0)):
         height, width = (min(side, max(power_of_two(n), SMALLEST_DOT)) for side, n in ((height, rows), (width, keys)))

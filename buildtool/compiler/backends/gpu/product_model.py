@@ -18,43 +18,42 @@ from buildtool.targets import GpuTarget
 
 Settings = dict[str, int]
 
-_TIMED = 10
 _MOST_PREFETCHED_BYTES = 16 << 20
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one multiprocessor. benchmarks/fit_gpu_costs.py fits them to an H100's timings."""
+    """In cycles of one multiprocessor. benchmarks/fit_gpu_costs.py fits them to an H200's timings."""
 
-    launch: float = 2500
-    arithmetic: float = 1.1
-    narrow_tile: float = 64  # columns below which the tensor cores wait for shared memory
-    short_tile: float = 3  # tiles under 64 rows use the older, slower instructions
-    one_warp_group: float = 0.1
-    byte: float = 0.02
-    pointer_byte: float = 0.005
-    guarded_byte: float = 0.003
-    crowding: float = 0.3
-    short_line: float = 0.3
-    latency: float = 900
-    engine_latency: float = 200
-    stall: float = 100
-    pointer_stall: float = 40
-    start: float = 1200
-    engine_start: float = 300
-    persistent_start: float = 300
-    result: float = 0.1
-    plain_result: float = 0.04
-    read_result: float = 0.05
-    costly_result: float = 0.1
-    whole_result: float = 0.02
-    few_warps: float = 0.3
-    overlap: float = 0.5
-    join: float = 2000
-    joined_result: float = 0.1
-    memory_byte: float = 0.0005
-    spill: float = 1
+    launch: float = 2110
+    arithmetic: float = 1.9
+    narrow_tile: float = 40.5  # columns below which the tensor cores wait for shared memory
+    short_tile: float = 3.96  # tiles under 64 rows use the older, slower instructions
+    one_warp_group: float = 0.0313
+    byte: float = 0.00775
+    pointer_byte: float = 0.00537
+    guarded_byte: float = 0.00518
+    crowding: float = 0.848
+    short_line: float = 0.441
+    latency: float = 625
+    engine_latency: float = 472
+    stall: float = 8.77
+    pointer_stall: float = 10.3
+    start: float = 1050
+    engine_start: float = 149
+    persistent_start: float = 525
+    result: float = 0.0526
+    plain_result: float = 0.011
+    read_result: float = 0.0522
+    costly_result: float = 0.096
+    whole_result: float = 0.00452
+    few_warps: float = 0.109
+    overlap: float = 0.307
+    join: float = 1790
+    joined_result: float = 0.133
+    memory_byte: float = 0.000496
+    spill: float = 0.481
 
 
 class ProductModel:
@@ -82,12 +81,12 @@ class ProductModel:
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
         self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_PREFETCHED_BYTES)
 
-    def ranked(self) -> list[Settings]:
+    def ranked(self, most: int) -> list[Settings]:
         # The model is rough, so the list that gets timed should cover several tile shapes.
         chosen: list[Settings] = []
         for settings in sorted(self.space(), key=self.cost):
             alike = sum(list(other.values())[:2] == list(settings.values())[:2] for other in chosen)
-            if len(chosen) < _TIMED and alike < 3 - (len(chosen) > 5):
+            if len(chosen) < most and alike < max(most // 3, 2):
                 chosen.append(settings)
         return chosen
 
@@ -97,8 +96,10 @@ class ProductModel:
 
         heights, widths = (fitting((16, 32, 64, 128, 256), size) for size in (self.rows, self.columns))
         depths = fitting({4: (16, 32, 64), 2: (16, 32, 64, 128, 256), 1: (32, 64, 128, 256)}[self.size], self.depth)
+        if self.columns % 192 == 0 and self.rows > 64 and not self.is_tripled:
+            widths.append(192)
         for height, width, depth in itertools.product(heights, widths, depths[-3:]):
-            if height * width <= (128 * 128 if self.is_tripled else 128 * 256):
+            if height * width <= (128 * 128 if self.is_tripled else 128 * 256) and (width != 192 or height >= 64):
                 yield from self._variations({"block_rows": height, "block_columns": width, "block_depth": depth})
 
     def _variations(self, tile: Settings) -> Iterator[Settings]:
@@ -106,7 +107,7 @@ class ProductModel:
         steps, tiles, processors = self._steps(tile), self._tiles(tile), self.target.multiprocessors
         area = height * width * (4 if self.is_tripled else 1)
         choices = {
-            "warps": (8,) if area >= 128 * 256 else (4, 8) if area == 128 * 128 else (4,),
+            "warps": (8,) if area > 128 * 128 else (4, 8) if area == 128 * 128 else (4,),
             "stages": (2, 3, 4, 6),
             "copy_engine": (0, 1 + self.copies_result) if self.copies_right and height >= 64 else (0,),
             "persistent": (0, 1, 2) if tiles > processors and area >= 64 * 128 else (0,),
@@ -122,6 +123,8 @@ class ProductModel:
         }
         for values in itertools.product(*choices.values()):
             s = tile | dict(zip(choices, values, strict=True)) | {"prefetch": self.prefetch}
+            if s["splits"] > 1 and width == 192:
+                continue
             if s["persistent"]:
                 useful = bool(s["copy_engine"]) and self._together(s) >= s["persistent"] and s["splits"] == 1
             else:
@@ -138,7 +141,9 @@ class ProductModel:
     def _shared(self, s: Settings) -> int:
         height, width = s["block_rows"], s["block_columns"]
         ring = (s["stages"] + 2 * self.is_tripled) * (height + width) * s["block_depth"] * self.size
-        result = height * width * self.result_size // (1 + s["halves"])
+        result = (
+            height * width * self.result_size // (1 + s["halves"]) * (1 + (self.reads_tile and s["persistent"] > 0))
+        )
         return 1024 + (ring + result if s["persistent"] else max(ring, result))
 
     def _registers(self, s: Settings) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_COUNTERS, SCRATCH_SUMS, Matrix, Size
 from buildtool.compiler.backends.gpu.writer import Writer, copy_engine_takes, dot_precision
@@ -20,13 +22,26 @@ def as_matrix(kernel: Kernel, access: Load | Store, row: Axis, column: Axis, box
     stride, start = offset.stride(row), offset.split(row)[1].split(column)[1]
     if access.guard is not TRUE or offset.stride(column) is not ONE or not stride:
         return None
-    name = f"{access.buffer}_{offset.digest[:4]}"
+    name = f"{access.buffer}_{offset.digest[:4]}_{box[0]}_by_{box[1]}"
     matrix = Matrix(name, access.buffer, kernel.dtypes[access.buffer], start, row.extent, columns, stride, box)
     return matrix if copy_engine_takes(matrix) else None
 
 
 def most_split_tiles(splits: int, height: int, width: int) -> int:
     return min(SCRATCH_SUMS // (splits * height * width), SCRATCH_COUNTERS)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some of a tile's columns, with the variable that holds their sums."""
+
+    sums: str
+    offset: int
+    width: int
+
+    @property
+    def start(self) -> str:
+        return f"first_column + {self.offset}" if self.offset else "first_column"
 
 
 class ProductWriter(Writer):
@@ -36,6 +51,11 @@ class ProductWriter(Writer):
         values, index, body = self.values, self.values.index, self.kernel.body
         assert isinstance(body, Contraction)
         self.body, self.height, self.width = body, self.settings["block_rows"], self.settings["block_columns"]
+        # Triton's blocks are powers of two, but a width such as 192 may divide the work more evenly.
+        first = 1 << self.width.bit_length() - 1
+        self.parts = [_Part("sums", 0, first), _Part("more_sums", first, self.width - first)][
+            : 1 + (first < self.width)
+        ]
         down, across = ceil_divide(body.row.extent, self.height), ceil_divide(body.column.extent, self.width)
         tile = Axis("tile", body.group.extent * down * across)
         resident, splits = self.settings["persistent"] * self.target.multiprocessors, self._splits(tile.extent)
@@ -78,50 +98,57 @@ class ProductWriter(Writer):
         tap, stretch = unflatten(step, [body.tap.extent, stretches])
         # The depth runs across the left operand and down the right, so each has an axis of its own.
         downward = Axis("depth_down", body.depth.extent)
-        left = body.tap.extent is ONE and self._matrix(body.left, body.row, body.depth, (self.height, depth))
-        right = self._matrix(body.right, body.column, body.depth, (self.width, depth))
-        steps = index(step.extent)
+        left = self._matrix(body.left, body.row, body.depth, (self.height, depth)) if body.tap.extent is ONE else None
+        steps, kind = index(step.extent), "int32" if body.arithmetic == "int8" else "float32"
         limits = f"split * ({steps}) // {splits}, (split + 1) * ({steps}) // {splits}" if splits else steps
-        values.line(
-            f"sums = tl.zeros(({self.height}, {self.width}), tl.{'int32' if body.arithmetic == 'int8' else 'float32'})"
-        )
-        with self.rebinding([body.column]):
-            values.bind_block(body.column, "first_column", self.width, "[None, :]", "right_column")
-            with values.block([f"for step in range({limits}):"], [step, body.tap, body.depth, downward]):
-                values.line(f"tap = {values.wide(index(tap))}", f"first_depth = {index(stretch * depth)}")
-                if left:
-                    values.line(f"left = {left}.load({self.corner('first_row', 'first_depth')})")
-                else:
-                    values.bind_block(body.depth, "first_depth", depth, "[None, :]")
-                    values.line(f"left = {self.tile(body.left, (body.row, body.depth), (self.height, depth))}")
-                if right:
-                    start = f"{index(body.tap.index * body.depth.extent)} + first_depth"
-                    values.line(f"right = {right}.load({self.corner('first_column', start)}).T")
-                else:
-                    values.bind_block(downward, "first_depth", depth, "[:, None]")
-                    operand = substitute(body.right, {body.depth: downward.index})
-                    values.line(f"right = {self.tile(operand, (downward, body.column), (depth, self.width))}")
-                values.line(f"sums = bt.dot(left, right, sums, {dot_precision(body.arithmetic)!r})")
+        values.line(*(f"{part.sums} = tl.zeros(({self.height}, {part.width}), tl.{kind})" for part in self.parts))
+        with values.block([f"for step in range({limits}):"], [step, body.tap, body.depth, downward]):
+            values.line(f"tap = {values.wide(index(tap))}", f"first_depth = {index(stretch * depth)}")
+            if left:
+                values.line(f"left = {left}.load({self.corner('first_row', 'first_depth')})")
+            else:
+                values.bind_block(body.depth, "first_depth", depth, "[None, :]")
+                values.line(f"left = {self.tile(body.left, (body.row, body.depth), (self.height, depth))}")
+            for part in self.parts:
+                values.line(f"right_for_{part.sums} = {self._right(part, downward, depth)}")
+            for part in self.parts:
+                precision = dot_precision(body.arithmetic)
+                values.line(f"{part.sums} = bt.dot(left, right_for_{part.sums}, {part.sums}, {precision!r})")
+
+    def _right(self, part: _Part, downward: Axis, depth: int) -> str:
+        values, body = self.values, self.body
+        if matrix := self._matrix(body.right, body.column, body.depth, (part.width, depth)):
+            start = f"{values.index(body.tap.index * body.depth.extent)} + first_depth"
+            return f"{matrix}.load({self.corner(part.start, start)}).T"
+        values.bind_block(downward, "first_depth", depth, "[:, None]")
+        with self._columns(part, f"column_of_{part.sums}"):
+            operand = substitute(body.right, {body.depth: downward.index})
+            return self.tile(operand, (downward, body.column), (depth, part.width))
+
+    @contextmanager
+    def _columns(self, part: _Part, name: str) -> Iterator[None]:
+        values, column = self.values, self.body.column
+        with self.rebinding([column]):
+            values.bind_block(column, part.start, part.width, "[None, :]", name)
+            if part.offset and column.extent.divisor % self.width:  # the whole part may lie outside
+                values.masks[column] = f"({name} < {values.index(column.extent)})"
+            yield
 
     def _finish(self) -> None:
         """The epilogue. A wide tile goes through it in halves, which needs half the registers and shared memory."""
-        values, body, parts = self.values, self.body, ["sums"]
+        values, body, parts = self.values, self.body, self.parts
         if self.settings["halves"]:
-            parts = ["first_half", "second_half"]
+            half = parts[0].width // 2
+            parts = [_Part("first_half", 0, half), _Part("second_half", half, half), *parts[1:]]
             values.line("first_half, second_half = bt.halves(sums)")
-        box = self.height, self.width // len(parts)
-        for number, part in enumerate(parts):
-            start = f"first_column + {box[1]}" if number else "first_column"
-            with self.rebinding([body.column]):
-                values.bind_block(body.column, start, box[1], "[None, :]")
-                if number and body.column.extent.divisor % self.width:  # the whole half may lie outside
-                    values.masks[body.column] = f"(column < {values.index(body.column.extent)})"
-                values.slots["result"] = f"{part}.to(tl.float32)" if body.arithmetic == "int8" else part
-                plain = []
+        for part in parts:
+            box, plain = (self.height, part.width), []
+            with self._columns(part, "column"):
+                values.slots["result"] = f"{part.sums}.to(tl.float32)" if body.arithmetic == "int8" else part.sums
                 for store in body.stores:
-                    if matrix := body.group.extent is ONE and self._matrix(store, body.row, body.column, box):
+                    if body.group.extent is ONE and (matrix := self._matrix(store, body.row, body.column, box)):
                         tile = f"tl.broadcast_to({values.stored(store)}, {box})"
-                        values.line(f"{matrix}.store({self.corner('first_row', start)}, {tile})")
+                        values.line(f"{matrix}.store({self.corner('first_row', part.start)}, {tile})")
                     else:
                         plain.append(store)
                 values.store_all(plain, body.axes)
