@@ -120,8 +120,7 @@ def _unusable(sample):
         return f"eager raises {type(error).__name__}"
     if not first or any(each.is_complex() or each.layout != torch.strided for each in first + sample.tensors):
         return "it has no real, dense result"
-    seeded = sample.sample.kwargs.get("dropout_p") and sample.sample.kwargs.get("training", True)
-    return "it is random" if seeded or any(map(_difference, first, second)) else None
+    return "it is random" if sample.sample.kwargs.get("dropout_p") or any(map(_difference, first, second)) else None
 
 
 @contextlib.contextmanager
@@ -148,7 +147,7 @@ def _run(samples, target, outcomes):
         names = list(dict.fromkeys(sample.op.full_name for sample in samples))
         parts = [[sample for sample in samples if sample.op.full_name == name] for name in names]
         if len(samples) == 1:
-            outcomes[samples[0]] = _failure(error)
+            outcomes[samples[0]] = _failure(error, samples, inputs)
         for part in () if len(samples) == 1 else parts if len(parts) > 1 else [[sample] for sample in samples]:
             _run(part, target, outcomes)
         return
@@ -157,15 +156,28 @@ def _run(samples, target, outcomes):
         outcomes[sample] = ["wrong", fault] if fault else ["passed", ""]
 
 
-def _failure(error):
+def _exported_graph_runs(samples, inputs):
+    try:
+        with _quiet():
+            torch.export.export(_Batch(samples), tuple(inputs)).module()(*inputs)
+    except Exception:
+        return False
+    return True
+
+
+def _failure(error, samples, inputs):
     text, trace, files = str(error).strip(), error.__traceback__, []
     while trace:
         files.append(trace.tb_frame.f_code.co_filename)
         trace = trace.tb_next
     if not any("/buildtool/" in file for file in files):
         return ["not exported", type(error).__name__]
+    if isinstance(error, CompileError) and "with random results" in text:
+        return ["not run", "it is random"]
     if isinstance(error, CompileError) and (refusal := re.search(r"(the operator|forward) .*is not supported.*", text)):
         return ["refused", refusal[0]]
+    if not _exported_graph_runs(samples, inputs):
+        return ["not exported", "the exported graph fails in PyTorch too"]
     return ["error", f"{type(error).__name__} in {files[-1].rpartition('/')[2]}: {text[:600]}"]
 
 

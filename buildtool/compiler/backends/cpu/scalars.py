@@ -21,6 +21,7 @@ VECTOR_FUNCTIONS = frozenset(
         "gelu",
         "max",
         "min",
+        "rint",
         "round_bfloat16",
         "round_float16",
         "rsqrt",
@@ -29,7 +30,7 @@ VECTOR_FUNCTIONS = frozenset(
         "tanh",
     ]
 )
-_EXACT = frozenset(("abs", "copysign", "max", "min", "rsqrt", "sqrt"))
+_EXACT = frozenset(("abs", "copysign", "max", "min", "rint", "rsqrt", "sqrt"))
 _COMPOSED = {
     "sigmoid": "1 / (1 + exp(-{0}))",
     "gelu": "{0} * 0.5 * (1 + erf({0} * M_SQRT1_2))",
