@@ -14,6 +14,7 @@ from buildtool.targets import TARGETS, CpuTarget, GpuTarget, Target
 OLDEST_DRIVER = 12000
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CLOCK_KHZ, _MULTIPROCESSORS, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 16, 36, 37
 
 
 def resolve_target(name: str) -> Target:
@@ -67,13 +68,25 @@ def cpu_features() -> frozenset[str]:
 
 def gpu_capability(device: int = 0) -> int:
     """A GPU's compute capability: 90 for sm_90. Creates no CUDA context."""
-    driver = _driver()
-    handle, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    major, minor = _attributes(device, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+    return 10 * major + minor
+
+
+def gpu_rates(device: int = 0) -> tuple[float, float]:
+    """In a second, at the highest clocks: the cycles of all multiprocessors together, and the bytes from memory."""
+    clock, count, memory_clock, bus = _attributes(
+        device, _CLOCK_KHZ, _MULTIPROCESSORS, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS
+    )
+    return 1e3 * clock * count, 2e3 * memory_clock * bus / 8
+
+
+def _attributes(device: int, *wanted: int) -> list[int]:
+    driver, handle, values = _driver(), ctypes.c_int(), [ctypes.c_int() for _ in wanted]
     if driver.cuDeviceGet(ctypes.byref(handle), device):
         raise Error(f"there is no GPU number {device}")
-    _check(driver, driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, handle))
-    _check(driver, driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, handle))
-    return 10 * major.value + minor.value
+    for value, attribute in zip(values, wanted, strict=True):
+        _check(driver, driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, handle))
+    return [value.value for value in values]
 
 
 def _gpu_runs(built_for: int, capability: int) -> bool:

@@ -28,6 +28,7 @@ class GpuTarget:
     capability: int
     shared_bytes: int  # the most that one block may ask for
     multiprocessors: int
+    multiply_adds: int  # of 16-bit floats, by one multiprocessor in one cycle
 
 
 Target = CpuTarget | GpuTarget
@@ -50,11 +51,11 @@ TARGETS: dict[str, Target] = {
         CpuTarget("x86-64-v4-bf16", "x86_64", _BF16, _BF16_FLAGS, 16, 32, True, True),
         CpuTarget("x86-64-v4-amx", "x86_64", _AMX, _AMX_FLAGS, 16, 32, True, True, True),
         CpuTarget("aarch64", "aarch64", ("fp", "asimd"), ("-march=armv8-a", "-DBT_NEON"), 4, 32),
-        GpuTarget("sm_80", 80, 163 * 1024, 108),
-        GpuTarget("sm_86", 86, 99 * 1024, 72),
-        GpuTarget("sm_89", 89, 99 * 1024, 128),
-        GpuTarget("sm_90", 90, 227 * 1024, 132),
-        GpuTarget("sm_100", 100, 227 * 1024, 148),
-        GpuTarget("sm_120", 120, 99 * 1024, 170),
+        GpuTarget("sm_80", 80, 163 * 1024, 108, 1024),
+        GpuTarget("sm_86", 86, 99 * 1024, 72, 512),
+        GpuTarget("sm_89", 89, 99 * 1024, 128, 512),
+        GpuTarget("sm_90", 90, 227 * 1024, 132, 2048),
+        GpuTarget("sm_100", 100, 227 * 1024, 148, 4096),
+        GpuTarget("sm_120", 120, 99 * 1024, 170, 512),
     )
 }

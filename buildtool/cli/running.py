@@ -12,7 +12,7 @@ import numpy as np
 from buildtool import archive, host, loader
 from buildtool.cli.tables import print_table
 from buildtool.errors import Error, UsageError
-from buildtool.package import accuracy, contents, manifest
+from buildtool.package import accuracy, contents, manifest, roofline
 from buildtool.package.running import Benchmark, as_inputs, choose_entry, measure_errors
 from buildtool.tensor_files import SUFFIXES, read_tensors, write_tensors
 from buildtool.wording import duration, shown
@@ -47,16 +47,22 @@ def run(options: Namespace) -> None:
 
 def bench(options: Namespace) -> None:
     folder = loader.find_package(options.package, options.precision)
-    benchmark = Benchmark.of(folder, manifest.read(folder), options.entry, dict(options.dim), options.threads)
+    fields = manifest.read(folder)
+    benchmark = Benchmark.of(folder, fields, options.entry, dict(options.dim), options.threads)
     latencies = benchmark.latencies(options.seconds)
     percentiles = {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 90, 99)}
     rate = 1 / statistics.fmean(latencies)
-    kernels = benchmark.profile(options.seconds / 2) if options.profile else []
+    work = {kernel["name"]: kernel["work"] for kernel in fields["kernels"]}
+    kernels = [
+        {"name": name, "launches": launches, "seconds": seconds}
+        | roofline.rates(work[name], benchmark.sizes, seconds / launches, fields["target"])
+        for name, launches, seconds in (benchmark.profile(options.seconds / 2) if options.profile else [])
+    ]
     if options.json:
         result: dict[str, Any] = {"entry": benchmark.entry.name, "dims": benchmark.sizes, "calls": len(latencies)}
         result |= {"seconds": {"min": min(latencies), **percentiles}, "calls_per_second": rate}
         if options.profile:
-            result["kernels"] = [dict(zip(("name", "launches", "seconds"), row, strict=True)) for row in kernels]
+            result["kernels"] = kernels
         print(json.dumps(result))
         return
     items = f", {rate * benchmark.sizes['batch']:,.1f} items/s" if "batch" in benchmark.sizes else ""
@@ -69,6 +75,18 @@ def bench(options: Namespace) -> None:
         ]
     )
     if kernels:
-        total = sum(seconds for *_, seconds in kernels) or 1
-        rows = [(name, launches, duration(seconds), f"{seconds / total:.1%}") for name, launches, seconds in kernels]
-        print_table([("kernel", "launches", "time", "share"), *rows], "Time per kernel")
+        _print_profile(kernels)
+
+
+def _print_profile(kernels: list[dict[str, Any]]) -> None:
+    total, on_gpu = sum(kernel["seconds"] for kernel in kernels) or 1, any(kernel["limit"] for kernel in kernels)
+    rows = [("kernel", "launches", "time", "share", "GFLOP/s", "GB/s", "of the limit" * on_gpu)]
+    for kernel in kernels:
+        speeds = (
+            f"{rate / 1e9:,.1f}" if rate else "-"
+            for rate in (kernel["operations_per_second"], kernel["bytes_per_second"])
+        )
+        limit = f"{kernel['share_of_limit']:.0%} of {kernel['limit']}" if kernel["limit"] else ""
+        share = f"{kernel['seconds'] / total:.1%}"
+        rows.append((kernel["name"], kernel["launches"], duration(kernel["seconds"]), share, *speeds, limit))  # type: ignore[arg-type]
+    print_table(rows, "Time per kernel")

@@ -190,6 +190,7 @@ def _gate(planner: Planner, folder: Path, fields: dict[str, Any], run: Run) -> d
 
 def _link(job: Job, name: str, version: str, threads: int | None, alignment: int, cc: tuple[str, ...]) -> None:
     from buildtool.compiler import driver
+    from buildtool.compiler.work import describe_work
 
     main, tuning = read_ir(job.inputs["lower:main.json"]), read_ir(job.inputs["autotune:tuning.json"])
     driver.link(
@@ -206,6 +207,8 @@ def _link(job: Job, name: str, version: str, threads: int | None, alignment: int
     description = driver.describe(main, tuning)
     for fields, entry in zip(description["entries"], main.entries, strict=True):
         fields["arena"] = _memory_plan(entry, {dim.name: dim.high for dim in main.dims})
+    for fields, kernel in zip(description["kernels"], main.kernel_names, strict=True):
+        fields["work"] = describe_work(kernel)
     (job.out / "description.json").write_text(json.dumps(description))
 
 

@@ -40,6 +40,10 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
         _lower_by_rows(context, node, convolution)
 
 
+def _bias(convolution: Convolution, channel: IndexLike) -> Value | None:
+    return convolution.bias(channel) if convolution.bias else None
+
+
 def _channels_last(node: Node) -> list[int]:
     return [0, *range(2, len(node.shape)), 1]
 
@@ -68,7 +72,7 @@ def _lower_by_taps(context: Context, node: Node, convolution: Convolution) -> No
     if not isinstance(left, Load):  # every window lies in the padding
         _lower_as_loop(context, node, convolution)
         return
-    bias = convolution.bias and convolution.bias(channel)
+    bias = _bias(convolution, channel)
     contract(
         context, node, axes, operands, left, convolution.weight(channel, depth, *steps), (sample, channel, *at), bias
     )
@@ -86,7 +90,7 @@ def _lower_by_patches(context: Context, node: Node, convolution: Convolution) ->
     element = _padded(convolution.x, sample, channel, _source(convolution, at, steps))
     place, part = unflatten(row, places), unflatten(depth, patch)
     left = context.stage(Formula(copied, element), operands.left)(*place, *part)
-    position, bias = (place[0], column.index, *place[1:]), convolution.bias and convolution.bias(column)
+    position, bias = (place[0], column.index, *place[1:]), _bias(convolution, column)
     contract(context, node, axes, operands, left, convolution.weight(column, *part), position, bias)
 
 
@@ -115,7 +119,7 @@ def _lower_by_rows(context: Context, node: Node, convolution: Convolution) -> No
     (buffer,) = staged.buffers_read
     left = load(buffer, operands.left, (sample, *corner, depth))  # the depth runs on into the next pixels
     right = _padded(convolution.weight, column, depth % channels, (*steps[:-1], depth // channels))
-    bias = convolution.bias and convolution.bias(column)
+    bias = _bias(convolution, column)
     contract(context, node, axes, operands, left, right, (sample, column, *at), bias)
 
 
@@ -132,4 +136,4 @@ def _lower_as_loop(context: Context, node: Node, convolution: Convolution) -> No
         first = channel // (outputs // convolution.groups) * inputs
         return _padded(x, sample, first + depth, _source(convolution, at, steps)) * weight(channel, depth, *steps)
 
-    summed(context, node, (*window, inputs), term, bias and (lambda *i: bias(i[1])), _channels_last(node))
+    summed(context, node, (*window, inputs), term, (lambda *i: bias(i[1])) if bias else None, _channels_last(node))

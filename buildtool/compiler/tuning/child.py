@@ -26,7 +26,8 @@ def _try(bench: Bench, trial: dict[str, Any]) -> dict[int, float]:
     arrays = make_arrays(kernel, sizes)
     reference = Reference(kernel, sizes, arrays)
     bench.load(kernel, sizes, arrays)
-    runnables, best = {}, {}
+    runnables: dict[int, Any] = {}
+    best: dict[int, float] = {}
     for number, runnable in trial["candidates"]:
         _report(trying=number)
         if fault := reference.disagreement(bench.run(runnable)):

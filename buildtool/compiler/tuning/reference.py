@@ -54,6 +54,7 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
     for parameter in kernel.parameters:
         count = parameter.elements.at(sizes)
         pattern = min(count, 65521)  # a prime, so that no stride meets the same values again
+        values: np.ndarray
         if parameter.dtype in ("int8", "uint8", "int16"):  # a quantised operand
             values = generator.integers(0 if parameter.dtype == "uint8" else -127, 128, pattern)
         elif not dtypes.is_float(parameter.dtype):
@@ -141,7 +142,9 @@ class Reference:
 
     def _over(self, axes: tuple[Axis, ...], known: dict[Term, Any], rank: int, *values: Value) -> list[Any]:
         """Values at every point of some more axes, which become the leading dimensions."""
-        inner = {term: at for term, at in known.items() if isinstance(term, Atom) and term.free_axes.isdisjoint(axes)}
+        inner: dict[Term, Any] = {
+            term: at for term, at in known.items() if isinstance(term, Atom) and term.free_axes.isdisjoint(axes)
+        }
         for number, axis in enumerate(reversed(axes)):
             inner[axis] = np.arange(axis.extent.at(self._sizes)).reshape(-1, *[1] * (rank + number))
         results = [self._evaluate(value, inner, rank + len(axes)) for value in values]

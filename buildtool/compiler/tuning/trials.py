@@ -41,10 +41,10 @@ class Trial:
 
 
 def run_trials(trials: Sequence[Trial], bench: str, threads: int, lock: Path) -> Iterator[Trial]:
-    """Yields each trial once its `seconds` are known. Builds that share `lock` take turns, or each would mislead the other."""
+    """Yields each trial once its `seconds` are known. Builds that share `lock` take turns."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     with lock.open("a") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+        fcntl.flock(held, fcntl.LOCK_EX)  # two at once would mislead each other
         yield from _run_in_turn(list(trials), bench, threads)
 
 

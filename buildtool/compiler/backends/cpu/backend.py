@@ -12,6 +12,7 @@ from buildtool.compiler import runtime
 from buildtool.compiler.backends.cpu import configurations
 from buildtool.compiler.backends.cpu.kernels import declaration, kernel_source, on_matrix_unit, tile_set
 from buildtool.compiler.backends.interface import DeviceCode, Variant
+from buildtool.compiler.backends.launcher import launcher
 from buildtool.compiler.ir.kernel import Attention, Kernel
 from buildtool.compiler.ir.program import Configuration, Program, Tuning
 from buildtool.compiler.options import Workshop
@@ -87,14 +88,8 @@ class CpuBackend:
         for kernel, name in program.kernel_names.items():
             chosen = [[value for _, value in each] for each in tuning.by_kernel.get(kernel.digest, [()])]
             rows = ", ".join("{" + ", ".join(map(str, values)) + "}" for values in chosen)
-            code.declarations += [
-                *declaration(kernel, name),
-                f"static __attribute__((noinline)) int launch_{name}(bt_frame *frame, int32_t launch, int point, const {name}_arguments *arguments) {{",
-                *([f"    static const int32_t configurations[][{len(chosen[0])}] = {{{rows}}};"] if chosen[0] else []),
-                f"    {name}(frame, arguments, {'configurations[point]' if chosen[0] else 'NULL'});",
-                "    if (frame->profiling) bt_launch_finished(frame, launch);",
-                "    return 0;",
-                "}",
-                "",
-            ]
+            body = [f"static const int32_t configurations[][{len(chosen[0])}] = {{{rows}}};"] if chosen[0] else []
+            body.append(f"{name}(frame, arguments, {'configurations[point]' if chosen[0] else 'NULL'});")
+            body += ["if (frame->profiling) bt_launch_finished(frame, launch);", "return 0;"]
+            code.declarations += declaration(kernel, name) + launcher(name, body)
         return code

@@ -37,9 +37,9 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget, most
     ranked = sorted(distinct.items(), key=lambda item: shape.cost(*item[0]))
     # The model is rough, so the list that gets timed should differ in more than one respect.
     chosen: list[tuple[int, ...]] = []
-    for _, choice in ranked:
-        if len(chosen) < most and sum(other[:2] == choice[:2] for other in chosen) < max(most // 4, 2):
-            chosen.append(choice)
+    for _, blocks in ranked:
+        if len(chosen) < most and sum(other[:2] == blocks[:2] for other in chosen) < max(most // 4, 2):
+            chosen.append(blocks)
     names = ("tile_panels", "block_rows", "block_columns", "block_depth")
     return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in chosen]
 

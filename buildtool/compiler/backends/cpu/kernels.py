@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from buildtool.compiler.backends.c_text import c_index, c_type, size_name
 from buildtool.compiler.backends.cpu.values import Values
 from buildtool.compiler.backends.emitter import indented
+from buildtool.compiler.backends.launcher import arguments_structure, pointer_type, unpacked_sizes
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import (
     ONE,
@@ -33,9 +34,7 @@ _SEGMENT_VECTORS = 128
 
 def declaration(kernel: Kernel, name: str) -> list[str]:
     """The kernel's arguments and its prototype, for its own file and for its caller's."""
-    fields = [f"{_pointer(kernel, parameter.name)}{parameter.name};" for parameter in kernel.parameters]
-    fields += [f"int64_t {size_name(symbol)};" for symbol in kernel.sizes]
-    return ["typedef struct {", *indented(fields), f"}} {name}_arguments;", f"{_signature(name)};"]
+    return [*arguments_structure(kernel, name), f"{_signature(name)};"]
 
 
 def kernel_source(kernel: Kernel, name: str, target: CpuTarget) -> str:
@@ -47,9 +46,8 @@ def kernel_source(kernel: Kernel, name: str, target: CpuTarget) -> str:
     else:
         assert isinstance(body, Loop)
         launch = writer.loop(body)
-    sizes = [f"const int64_t {size_name(symbol)} = arguments->{size_name(symbol)};" for symbol in kernel.sizes]
     lines = ['#include "kernel.h"', "", *declaration(kernel, name), "", *writer.lines]
-    return "\n".join([*lines, f"{_signature(name)} {{", *indented(sizes + launch), "}", ""])
+    return "\n".join([*lines, f"{_signature(name)} {{", *indented(unpacked_sizes(kernel) + launch), "}", ""])
 
 
 def tile_set(kernel: Kernel) -> str | None:
@@ -72,10 +70,6 @@ def _signature(name: str) -> str:
     return f"void {name}(bt_frame *frame, const {name}_arguments *arguments, const int32_t *configuration)"
 
 
-def _pointer(kernel: Kernel, name: str) -> str:
-    return f"{'' if name in kernel.body.buffers_written else 'const '}{c_type(kernel.dtypes[name])} *"
-
-
 class _Writer:
     def __init__(self, kernel: Kernel, name: str, target: CpuTarget) -> None:
         self.kernel, self.name, self.target, self.lanes = kernel, name, target, target.lanes
@@ -87,7 +81,7 @@ class _Writer:
     def _function(self, result: str, name: str, parameters: str, values: Values) -> None:
         body = values.scopes[0].lines
         words = set("".join(c if c.isalnum() or c == "_" else " " for c in " ".join(body)).split())
-        fields = {p.name: f"{_pointer(self.kernel, p.name)}restrict" for p in self.kernel.parameters}
+        fields = {p.name: f"{pointer_type(p)}restrict" for p in self.kernel.parameters}
         fields |= {size_name(symbol): "const int64_t" for symbol in self.kernel.sizes}
         unpacked = [f"{kind} {field} = arguments->{field};" for field, kind in fields.items() if field in words]
         lines = [f"const {self.name}_arguments *arguments = untyped;", *unpacked, *body]

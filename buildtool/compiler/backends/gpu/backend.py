@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from buildtool.compiler.backends.c_text import c_index, c_string, c_type, size_name
+from buildtool.compiler.backends.c_text import c_index, c_string
 from buildtool.compiler.backends.emitter import indented
 from buildtool.compiler.backends.gpu import configurations
 from buildtool.compiler.backends.gpu.bench import Driver
@@ -13,6 +13,7 @@ from buildtool.compiler.backends.gpu.compiling import Binary, compile_all, tools
 from buildtool.compiler.backends.gpu.kernels import gather_source, kernel_source
 from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_BYTES, Matrix, Pointer, Size
 from buildtool.compiler.backends.interface import DeviceCode, Variant
+from buildtool.compiler.backends.launcher import arguments_structure, launcher, unpacked_sizes
 from buildtool.compiler.ir import dtypes, serialise
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Configuration, Program, Tuning
@@ -86,7 +87,8 @@ class GpuBackend:
             for variant in dict.fromkeys(variants):
                 labels = " ".join(f"case {point}:" for point, other in enumerate(variants) if other == variant)
                 cases += [f"{labels} {{", *indented(_launch(binaries[variant], numbers[variant])), "}"]
-            code.declarations += _launcher(kernel, name, cases)
+            body = [*unpacked_sizes(kernel), "int status;", "switch (point) {", "default:", *cases, "}"]
+            code.declarations += arguments_structure(kernel, name) + launcher(name, body)
         records = ",\n        ".join(map(_record, binaries.values()))
         code.program_fields = {"gpu_kernel_count": len(binaries), "gpu_gather_kernel": numbers[None]}
         code.program_fields["gpu_kernels"] = f"(const bt_gpu_kernel[]){{{records}}}"
@@ -108,23 +110,8 @@ def _bytes(image: bytes) -> str:
 
 def _record(binary: Binary) -> str:
     widths = f"{len(binary.widths)}, (const uint8_t[]){{{', '.join(map(str, binary.widths))}}}"
-    resources = f"{binary.threads}, {binary.shared_bytes}"
-    return f"{{{c_string(binary.source.name)}, {_image(binary)}, {resources}, {widths}, {int(binary.source.starts_early)}}}"
-
-
-def _launcher(kernel: Kernel, name: str, cases: list[str]) -> list[str]:
-    fields = [f"{c_type(parameter.dtype)} *{parameter.name};" for parameter in kernel.parameters]
-    fields += [f"int64_t {size_name(symbol)};" for symbol in kernel.sizes]
-    sizes = [f"const int64_t {size_name(symbol)} = arguments->{size_name(symbol)};" for symbol in kernel.sizes]
-    return [
-        "typedef struct {",
-        *indented(fields),
-        f"}} {name}_arguments;",
-        f"static __attribute__((noinline)) int launch_{name}(bt_frame *frame, int32_t launch, int point, const {name}_arguments *arguments) {{",
-        *indented([*sizes, "switch (point) {", "default:", *cases, "}"]),
-        "}",
-        "",
-    ]
+    fields = c_string(binary.source.name), _image(binary), binary.threads, binary.shared_bytes, widths
+    return f"{{{', '.join(map(str, fields))}, {int(binary.source.starts_early)}}}"
 
 
 def _launch(binary: Binary, number: int) -> list[str]:
@@ -142,11 +129,9 @@ def _launch(binary: Binary, number: int) -> list[str]:
             assert isinstance(argument, Matrix)
             rows, columns, stride = map(c_index, (argument.rows, argument.columns, argument.row_stride))
             base = f"arguments->{argument.buffer} + {c_index(argument.start)}, {dtypes.BYTES[argument.dtype]}"
-            lines += [
-                f"bt_tensor_map {argument.name};",
-                f"int {argument.name}_status = bt_gpu_tensor_map(frame, &{argument.name}, {base}, {rows}, {columns}, {stride}, {argument.box[0]}, {argument.box[1]});",
-                f"if ({argument.name}_status) return {argument.name}_status;",
-            ]
+            shape = f"{rows}, {columns}, {stride}, {argument.box[0]}, {argument.box[1]}"
+            lines.append(f"bt_tensor_map {argument.name};")
+            lines.append(f"if ((status = bt_gpu_tensor_map(frame, &{argument.name}, {base}, {shape}))) return status;")
             values += [
                 f"&{argument.name}",
                 f"&(int32_t){{{rows}}}",
