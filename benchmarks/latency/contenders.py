@@ -53,7 +53,7 @@ class Eager:
 class Buildtool:
     """Takes and returns float32 at any precision, where the PyTorch peers take and return the narrow dtype."""
 
-    precisions = tuple(DTYPES)
+    precisions = (*DTYPES, "amp", "int8")
 
     def __init__(self, dynamic=False, autotune="default"):
         self.dynamic, self.autotune = dynamic, autotune
@@ -125,10 +125,20 @@ class AotInductor:
 
 
 class OnnxRuntime:
-    precisions = ("fp32",)
+    """Its int8 is dynamic quantisation of the matrix products, with a scale for each channel."""
+
+    precisions = ("fp32", "int8")
 
     def build(self, row, folder):
-        torch.onnx.export(models.make(row.model), row.inputs(), folder / "model.onnx", verbose=False)
+        path = folder / "model.onnx"
+        torch.onnx.export(models.make(row.model), row.inputs(), path, verbose=False)
+        if row.precision == "int8":
+            import onnx
+            from onnxruntime.quantization import quantize_dynamic
+
+            exported = onnx.load(path)
+            del exported.graph.value_info[:]  # the quantiser infers the shapes again, and objects to these
+            quantize_dynamic(exported, path, ["MatMul"], per_channel=True)
 
     def load(self, row, folder, model):
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"

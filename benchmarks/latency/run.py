@@ -10,6 +10,7 @@ on the device and each call is synchronised. Every output is compared with eager
 import argparse
 import collections
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -34,6 +35,15 @@ def build(name, row, folder):
             CONTENDERS[name].build(row, folder)
         (folder / "built").touch()
         print(f"built {row.label} with {name} in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def device_bytes_in_use(device):
+    if device != "cuda":
+        return 0
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
 
 
 def print_profile(row, folder, name):
@@ -92,19 +102,23 @@ def main():
     for row in [] if options.build_only else rows:
         model = make(row.model).to(row.device)
         expected = model(*row.inputs())
-        calls = {name: CONTENDERS[name].load(row, at, model) for (name, other), at in folders.items() if other == row}
-        errors = {name: relative_error(call(), expected) for name, call in calls.items()}
+        calls, errors, memory = {}, {}, {}
+        for name in (name for name, other in folders if other == row):
+            before = device_bytes_in_use(row.device)
+            calls[name] = CONTENDERS[name].load(row, folders[name, row], model)
+            errors[name] = relative_error(calls[name](), expected)
+            memory[name] = device_bytes_in_use(row.device) - before
         times = measure(calls, row.device, options.seconds)
         for name, seconds in times.items():
             ratio = seconds / next(iter(times.values()))
-            print(
-                f"{row.label:26} {name:16} {1e3 * seconds:9.3f} ms {ratio:6.2f}x   error {errors[name]:.1e}", flush=True
-            )
+            held = f"  {memory[name] / 1e6:6.0f} MB" if row.device == "cuda" else ""
+            figures = f"{1e3 * seconds:9.3f} ms {ratio:6.2f}x   error {errors[name]:.1e}{held}"
+            print(f"{row.label:26} {name:16} {figures}", flush=True)
         if options.profile and (key := (options.contenders[0], row)) in folders:
             print_profile(row, folders[key], key[0])
         if options.json:
             with options.json.open("a") as results:
-                print(json.dumps({"row": row.label, "seconds": times, "errors": errors}), file=results)
+                print(json.dumps({"row": row.label, "seconds": times, "errors": errors, "bytes": memory}), file=results)
     return failed
 
 
