@@ -49,6 +49,7 @@ class Generated:
 class Expected:
     shape: tuple[int, ...]
     sample: np.ndarray
+    sized_by_data: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def write_cases(path: Path, cases: Sequence[Case]) -> None:
                 arrays[f"{number}.input.{name}"] = item.array
         arrays |= {f"{number}.output.{name}": expected.sample for name, expected in case.outputs.items()}
         shapes = {name: expected.shape for name, expected in case.outputs.items()}
-        index.append(vars(case) | {"inputs": inputs, "outputs": shapes})
+        sized = [name for name, expected in case.outputs.items() if expected.sized_by_data]
+        index.append(vars(case) | {"inputs": inputs, "outputs": shapes, "sized_by_data": sized})
     # A tensor, because the safetensors writer does not keep metadata in a stable order.
     arrays["index"] = np.frombuffer(json.dumps({"format": FORMAT, "cases": index}).encode(), np.uint8)
     write_tensors(path, arrays)
@@ -104,8 +106,9 @@ def read_cases(path: Path) -> list[Case]:
             name: Generated(**item) if "seed" in item else Tensor(item["dtype"], stored[f"{number}.input.{name}"].array)
             for name, item in fields["inputs"].items()
         }
+        sized = fields.pop("sized_by_data", ())
         outputs = {
-            name: Expected(tuple(shape), stored[f"{number}.output.{name}"].array)
+            name: Expected(tuple(shape), stored[f"{number}.output.{name}"].array, name in sized)
             for name, shape in fields["outputs"].items()
         }
         cases.append(Case(**fields | {"inputs": inputs, "outputs": outputs}))
@@ -115,9 +118,16 @@ def read_cases(path: Path) -> list[Case]:
 def pooled_errors(cases: Sequence[Case], run: Callable[[Case], Mapping[str, np.ndarray]]) -> Errors:
     """Each output's relative L2 error over all the cases, which `run` is given in order."""
     pools: dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+    miscounted: dict[tuple[str, str], float] = defaultdict(float)
     for case in cases:
         results = run(case)
         for name, expected in case.outputs.items():
+            if expected.sized_by_data and results[name].shape != expected.shape:
+                # Rounding has moved an element across a threshold. The rest no longer line up, so only it counts.
+                fewer, more = sorted((results[name].size, math.prod(expected.shape)))
+                miscounted[case.entry, name] = max(miscounted[case.entry, name], math.sqrt(1 - fewer / max(more, 1)))
+                pools[case.entry, name].append((expected.sample, expected.sample))
+                continue
             if results[name].shape != expected.shape:
                 raise Error(
                     f"{case}: output '{name}' has shape {list(results[name].shape)}, "
@@ -127,7 +137,7 @@ def pooled_errors(cases: Sequence[Case], run: Callable[[Case], Mapping[str, np.n
     errors: Errors = {}
     for (entry, name), pairs in pools.items():
         actual, wanted = (np.concatenate(side) for side in zip(*pairs, strict=True))
-        errors.setdefault(entry, {})[name] = relative_error(actual, wanted)
+        errors.setdefault(entry, {})[name] = max(relative_error(actual, wanted), miscounted[entry, name])
     return errors
 
 

@@ -152,7 +152,11 @@ ARCHITECTURES = {
     "wav2vec2": partial(transformer, "wav2vec2", _WAVES, {"input_values": ("float32", ["batch", 400])}),
     "detr": partial(transformer, "detr", _DETECTOR, _PIXELS, "AutoModelForObjectDetection"),
     "deformable-detr": partial(
-        transformer, "deformable_detr", _DETECTOR | {"num_feature_levels": 2, "decoder_layers": 2}, _PIXELS, "AutoModelForObjectDetection"
+        transformer,
+        "deformable_detr",
+        _DETECTOR | {"num_feature_levels": 2, "decoder_layers": 2},
+        _PIXELS,
+        "AutoModelForObjectDetection",
     ),
     "yolos": partial(
         transformer,

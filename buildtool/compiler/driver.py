@@ -11,7 +11,7 @@ from typing import Any
 
 from buildtool import archive
 from buildtool.compiler import passes, runtime, schedule
-from buildtool.compiler.backends import backend_for
+from buildtool.compiler.backends import backend_for, foreign
 from buildtool.compiler.backends.host import arena_bytes, program_source, state_offsets
 from buildtool.compiler.folding import fold
 from buildtool.compiler.ir.graph import Graph
@@ -98,6 +98,7 @@ def link(
     code = backend_for(target, workshop).device_code(main, tuning)
     units = [
         *code.units,
+        *foreign.units(main),
         Unit("program", program_source(main, tuning, target, layout, code, threads), ("-O1",)),
         *map(Unit.of, runtime.sources(gpu=isinstance(target, GpuTarget))),
         Unit.of(runtime.EXPORTS, f"-DBT_PREFIX={name.replace('-', '_')}", f'-DBT_VERSION="{version}"'),

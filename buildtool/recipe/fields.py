@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool.compiler.frontend.request import EntryRequest, ExportRequest, ModelSource, spell_extent
+from buildtool.compiler.frontend.request import EntryRequest, ExportRequest, ModelSource, OperatorInC, spell_extent
 from buildtool.compiler.options import Dim, TensorInput
 from buildtool.recipe.shapes import parse_extent
 from buildtool.recipe.tree import Node
@@ -55,6 +55,7 @@ class Recipe:
             else None,
             "model.trust_remote_code": source.trust_remote_code,
             "samples": [self.labels[sample] for sample in self.export.samples],
+            **{f"operators.{each.name}": [self.labels[each.source], each.function] for each in self.export.operators},
             **{f"model.args.{key}": json.dumps(value) for key, value in source.args.items()},
         }
         for dim in self.export.dims:
@@ -98,6 +99,10 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         tuple(_dim(name, dim) for name, dim in dims.items()),
         tuple(_entry(name, entries[name]) for name in sorted(entries)),
         tuple(locate(node) for _, node in tree.matching("samples.*")),
+        tuple(
+            OperatorInC(str(path[1]), locate(node.value["source"]), node.value["function"].value)
+            for path, node in sorted(tree.matching("operators.*"), key=lambda pair: pair[0])
+        ),
     )
     target, verify, package = (fields.get(key, {}) for key in ("target", "verify", "package"))
     precision = fields.get("precision", {}).get("default", "fp32")
@@ -107,7 +112,10 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         name=fields["name"],
         version=fields.get("version", "0.1.0"),
         export=export,
-        depends=tuple(locate(node) for _, node in tree.matching("model.depends.*")),
+        depends=(
+            *(locate(node) for _, node in tree.matching("model.depends.*")),
+            *(operator.source for operator in export.operators),
+        ),
         labels=labels,
         tune={name: tuple(sorted(set(dim["tune"]))) for name, dim in dims.items() if "tune" in dim},
         precision=precision,

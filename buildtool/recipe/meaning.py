@@ -101,7 +101,8 @@ class _Checker:
                 self.require_file(path, path_of(node))
             else:
                 self.report(path, "expected 'random', a .safetensors file, a sharded .index.json or a .pt file")
-        for path, node in self.each("model.exported") + self.each("samples.*") + self.each("model.depends.*"):
+        files = ("model.exported", "samples.*", "model.depends.*", "operators.*.source")
+        for path, node in (found for field in files for found in self.each(field)):
             if path[1] != "depends" or not os.path.isdir(path_of(node)):
                 self.require_file(path, path_of(node))
 

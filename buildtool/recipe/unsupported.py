@@ -16,7 +16,6 @@ FIELDS = (
     "autotune.discard_unpredicted",
     "gradients",
     "model.train",
-    "operators",
     "passes",
     "precision.output",
     "precision.overrides",

@@ -17,7 +17,7 @@ def _other_axis(x, axis):
 def _changed_in_place(x, y, axis, n):
     fresh = x + 1
     fresh.select(axis, -1).mul_(n)
-    fresh.transpose(axis, 0)[::2].sub_(y.mean())
+    fresh.transpose(axis, 0).sub_(y.mean())
     return fresh
 
 
@@ -32,7 +32,7 @@ def _attention(x, y, axis, n):
 
 def _convolution(x, y, axis, n):
     weight = torch.arange(12.0).sin().reshape(4, 1, 3)
-    return F.conv1d(x.reshape(-1, 1, x.shape[-1]), weight, stride=n, padding=1)
+    return F.conv1d(x.reshape(-1, 1, x.shape[-1]), weight, stride=n, padding=2)
 
 
 def _linear(x, y, axis, n):
@@ -49,12 +49,12 @@ STEPS = {
     "square": lambda x, y, axis, n: x * x.sigmoid(),
     "add": lambda x, y, axis, n: x + y.mean(),
     "mirror": lambda x, y, axis, n: x - x.flip(axis) / 2,
-    "outer": lambda x, y, axis, n: x.mean(axis).unsqueeze(-1) + y.flatten(0, -1)[::3],
+    "outer": lambda x, y, axis, n: x.mean(axis).unsqueeze(-1) + y.flatten()[::2],
     "transpose": lambda x, y, axis, n: x.transpose(axis, _other_axis(x, axis)),
     "merge": lambda x, y, axis, n: x.transpose(0, axis).flatten(0, min(1, x.dim() - 1)),
     "reshape": lambda x, y, axis, n: x.transpose(axis, -1).reshape(x.shape),
     "expand": lambda x, y, axis, n: torch.stack([x, -x, x.cos()][: max(n, 2)], axis),
-    "slice": lambda x, y, axis, n: x.transpose(0, axis)[::n],
+    "slice": lambda x, y, axis, n: x.repeat_interleave(2, axis).transpose(0, axis)[:: min(n, 2)],
     "select": lambda x, y, axis, n: x.select(axis, -1).unsqueeze(0),
     "roll": lambda x, y, axis, n: x.roll(n - 4, axis),
     "repeat": lambda x, y, axis, n: x.repeat_interleave(n, axis),
@@ -70,7 +70,7 @@ STEPS = {
     "sort": lambda x, y, axis, n: x.sort(axis).values,
     "gather": lambda x, y, axis, n: x.index_select(axis, _positions(x, axis, n)),
     "scatter": lambda x, y, axis, n: x.index_add(axis, _positions(x, axis, 0) // n, x.tanh()),
-    "pool": lambda x, y, axis, n: F.max_pool1d(x.reshape(1, -1, x.shape[-1]), 3, n, 1),
+    "pool": lambda x, y, axis, n: F.max_pool2d(x.reshape(1, -1, x.shape[-1]), 4, min(n, 2), 2),
     "product": lambda x, y, axis, n: (x.unsqueeze(0).mT @ x.unsqueeze(0).tanh()).squeeze(0) / x.unsqueeze(0).shape[-2],
     "in place": _changed_in_place,
     "attention": _attention,

@@ -12,6 +12,7 @@ import torch
 from compiler.harness import capture, compiled
 from torch.utils import _pytree
 
+from buildtool.compiler.frontend.ties import StableOrder
 from buildtool.errors import CompileError
 
 _LEFT_OUT = {
@@ -81,7 +82,8 @@ class Sample:
 
     def eager(self, seed=0, widened=False):
         torch.manual_seed(seed)
-        return self([x.double() if widened and x.is_floating_point() else x.clone() for x in self.tensors])
+        with StableOrder():
+            return self([x.double() if widened and x.is_floating_point() else x.clone() for x in self.tensors])
 
     @functools.cached_property
     def expected(self):

@@ -153,7 +153,7 @@ def test_cancellation_long_sums_and_large_angles(target):
 
     inputs = [
         randn(4, 300) + 1e4,
-        torch.full((1 << (22 if target == "cpu" else 16),), 0.1),
+        torch.full((1 << (22 if target == "cpu" else 19),), 0.1),
         10 ** torch.linspace(0, 30, 50),
     ]
     exact, theirs = (

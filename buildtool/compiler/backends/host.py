@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from buildtool.archive import Layout
+from buildtool.compiler.backends import foreign
 from buildtool.compiler.backends.c_text import c_index, c_string, size_name
 from buildtool.compiler.backends.emitter import indented
 from buildtool.compiler.backends.interface import DeviceCode
@@ -22,7 +23,7 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 def program_source(
     program: Program, tuning: Tuning, target: Target, layout: Layout, code: DeviceCode, threads: int | None
 ) -> str:
-    lines = ['#include "program.h"', '#include "scalar.h"', "", *code.declarations, ""]
+    lines = ['#include "program.h"', '#include "scalar.h"', "", *foreign.declarations(program), *code.declarations, ""]
     state, state_bytes = state_offsets(program)
     places = {name: f"(void *)(frame->weights + {entry.offset})" for name, entry in layout.entries.items()}
     places |= {name: f"(void *)(frame->state + {offset})" for name, offset in state.items()}
@@ -71,10 +72,11 @@ def state_offsets(program: Program) -> tuple[dict[str, int], int]:
 
 
 def arena_bytes(entry: Entry, sizes: Mapping[str, int]) -> int:
-    return sum(_aligned(max(_most_bytes(entry, name).at(sizes) for name in slot)) for slot in entry.slots)
+    return sum(_aligned(max(most_bytes(entry, name).at(sizes) for name in slot)) for slot in entry.slots)
 
 
-def _most_bytes(entry: Entry, buffer: str) -> Index:
+def most_bytes(entry: Entry, buffer: str) -> Index:
+    """In terms of the dims alone, whatever the data turns out to be."""
     return largest(entry.buffer[buffer].bytes, entry.limits)
 
 
@@ -94,7 +96,7 @@ def entry_functions(
     sizes = [f"const int64_t {size_name(dim)} = sizes[{at}];" for at, dim in enumerate(program.dims)]
     plan = ["slots[0] = 0;"]
     for at, slot in enumerate(entry.slots):
-        most, *others = dict.fromkeys(c_index(_most_bytes(entry, name)) for name in slot)
+        most, *others = dict.fromkeys(c_index(most_bytes(entry, name)) for name in slot)
         for other in others:
             most = f"bt_max({most}, {other})"
         plan.append(f"slots[{at + 1}] = slots[{at}] + bt_round_up({most}, BT_BLOCK_ALIGNMENT);")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from buildtool.compiler.backends.c_text import c_index, size_name
-from buildtool.compiler.ir.program import Assert, Bind, Enter, Entry, Launch, Program
+from buildtool.compiler.backends.foreign import call_text
+from buildtool.compiler.ir.program import Assert, Bind, Enter, Entry, Invoke, Launch, Program
 
 
 def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu: bool) -> list[str]:
@@ -33,6 +34,8 @@ def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu
             emit(read(size, step.buffer), f"if ({outside}) return {failures[step.flag]};")
         elif isinstance(step, Assert):
             emit(f"if ({c_index(step.margin)} < 0) return {failures[step.flag]};")
+        elif isinstance(step, Invoke):
+            emit(f"if ({call_text(entry, step, places)}) return {failures[step.flag]};")
         elif isinstance(step, Enter):
             emit("for (;;) {")
             flags_inside.append({})

@@ -14,6 +14,7 @@ from buildtool.compiler.frontend.calling import FlatEntry
 from buildtool.compiler.frontend.eager import EagerModel, to_numpy, to_torch
 from buildtool.compiler.frontend.examples import Sizes, dims_of, generated_inputs, size_of, small_sizes, spelled
 from buildtool.compiler.frontend.guards import Guard, GuardRecorder
+from buildtool.compiler.frontend.reassignment import reassignments_in_place
 from buildtool.compiler.frontend.request import EntryRequest
 from buildtool.compiler.frontend.translate import ExportedEntry
 from buildtool.compiler.options import Dim, Extent
@@ -75,7 +76,9 @@ class _RecordedEntry(FlatEntry):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self.recorder.begin(tensors)
-        outputs = super().forward(*tensors)
+        with reassignments_in_place(self.model):
+            # An output may be a buffer that is about to take its new value. A clone costs nothing once compiled.
+            outputs = tuple(output.clone() for output in super().forward(*tensors))
         self.recorder.end()
         return outputs
 

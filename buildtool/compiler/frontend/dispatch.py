@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import sympy
@@ -22,6 +23,7 @@ from buildtool.compiler.frontend import schemas
 from buildtool.compiler.frontend.aliasing import Reference
 from buildtool.compiler.frontend.builder import Builder, Call, Tensor, Type, Unsupported, element_as, filled, view
 from buildtool.compiler.frontend.operators import translation_of
+from buildtool.compiler.frontend.operators.foreign import call_c
 from buildtool.compiler.frontend.operators.views import reshaped
 from buildtool.compiler.frontend.sizes import Sizes, UnknownSize
 from buildtool.compiler.ir import dtypes
@@ -54,6 +56,7 @@ class Dispatcher:
         self.b, self.sizes, self.fake_mode, self.constant = b, sizes, fake_mode, constant
         self.origin = Origin()
         self.aliases_matter = False
+        self.written_in_c: dict[str, tuple[str, str]] = {}  # by operator: the function's name and its source
         self._decomposing: list[Any] = []
 
     def type_of(self, tensor: torch.Tensor) -> Type:
@@ -74,7 +77,7 @@ class Dispatcher:
         if torch.Tag.inplace_view in op.tags or name in ("resize_", "resize_as_"):
             return self._change_shape(op, arguments, keywords, traced)
         in_place, outs = schemas.changes_first_argument(op), schemas.out_names(op)
-        if translation_of(op):
+        if self._translation(op):
             result = self._translate(op, arguments, keywords, self._traced(op, arguments, keywords, traced))
         elif (in_place or outs) and (pure := schemas.pure_form(op)):
             result = self.call(pure, arguments, {key: value for key, value in keywords.items() if key not in outs})
@@ -120,8 +123,12 @@ class Dispatcher:
 
     # ---- direct translations ----
 
+    def _translation(self, op: Any) -> Callable[..., Any] | None:
+        in_c = self.written_in_c.get(op._schema.name)
+        return partial(call_c, *in_c, op._schema) if in_c else translation_of(op)
+
     def _translate(self, op: Any, arguments: Any, keywords: Any, traced: Any) -> Any:
-        translation, b = translation_of(op), self.b
+        translation, b = self._translation(op), self.b
         assert translation
         tensors = [each for each in _listed(traced) if isinstance(each, torch.Tensor)]
         call = b.call = Call(
@@ -265,18 +272,28 @@ class Dispatcher:
             if fake is UNTRACED:
                 with self._faking():
                     fake = torch.empty_like(found.traced)
-            value = self._conformed(fake, found.read())
-            shape = self.type_of(fake).shape
-            if value.shape != shape:
-                if product(value.shape) is not product(shape) and not product(shape).symbols:
-                    return None  # a by-product that differs between devices, such as a saved statistic
-                value = reshaped(value, shape)
-            return Reference(fake, value)
+            value = self._fitted(fake, found.read())
+            return value and Reference(fake, value)
 
         if not isinstance(result, list | tuple):
-            return adopt(result, traced)
+            if (adopted := adopt(result, traced)) is None and isinstance(traced, torch.Tensor):
+                raise Unsupported("these arguments: its decomposition gives another shape")
+            return adopted
         fakes = [UNTRACED] * len(result) if traced is UNTRACED else traced
         return [adopt(found, fake) for found, fake in zip(result, fakes, strict=True)]
+
+    def _fitted(self, traced: Any, value: Tensor) -> Tensor | None:
+        """None where tracing disagrees about the shape, as it does for by-products such as saved statistics."""
+        if value.rank != traced.dim() and any(extent.symbols for extent in value.shape):
+            return None
+        value, shape = self._conformed(traced, value), self.type_of(traced).shape
+        if product(value.shape) is product(shape):
+            return reshaped(value, shape) if value.shape != shape else value
+        # One size may be spelled in two ways.
+        alike = value.rank == len(shape) and all(
+            mine is theirs or (mine - theirs).symbols for mine, theirs in zip(value.shape, shape, strict=True)
+        )
+        return view(value, shape, value) if alike else None
 
     def _flag(self, condition: Any) -> Any:
         return self.b.measure(element_as(self.sizes.scalar(condition), "int64"), 0, 1, "not a truth value")

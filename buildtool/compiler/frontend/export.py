@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -14,9 +15,11 @@ from buildtool.compiler.frontend.capture import capture
 from buildtool.compiler.frontend.cases import reference_cases
 from buildtool.compiler.frontend.eager import EagerModel
 from buildtool.compiler.frontend.request import ExportRequest
+from buildtool.compiler.frontend.ties import StableOrder, may_meet_ties
 from buildtool.compiler.frontend.translate import ExportedEntry, translate
 from buildtool.compiler.ir import serialise
-from buildtool.reference import write_cases
+from buildtool.compiler.ir.graph import Graph
+from buildtool.reference import Case, write_cases
 
 
 def export_model(
@@ -29,11 +32,23 @@ def export_model(
         progress(f"tracing {entry.name}", len(entries), len(request.entries))
         entries.append(capture(eager, entry, request.dims))
     progress("translating", 0, 0)
-    graph, weights = translate(entries, request.dims)
+    graph, weights = translate(entries, request.dims, request.operators)
     (folder / "graph.json").write_text(serialise.dumps(graph), encoding="utf-8")
     (folder / "dims.json").write_text(json.dumps([asdict(dim) for dim in request.dims]))
     _write_weights(folder / "weights.safetensors", weights)
-    write_cases(folder / "reference.safetensors", reference_cases(eager, request, progress))
+    with StableOrder() if may_meet_ties(entry.program for entry in entries) else contextlib.nullcontext():
+        cases = reference_cases(eager, request, progress)
+    write_cases(folder / "reference.safetensors", [_with_sizes_from_data(case, graph) for case in cases])
+
+
+def _with_sizes_from_data(case: Case, graph: Graph) -> Case:
+    (function,) = (function for function in graph.functions if function.name == case.entry)
+    marked = {
+        result.name: replace(case.outputs[result.name], sized_by_data=True)
+        for result in function.outputs
+        if any(symbol.from_data for extent in result.formula.shape for symbol in extent.symbols)
+    }
+    return replace(case, outputs={**case.outputs, **marked})
 
 
 def _write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:

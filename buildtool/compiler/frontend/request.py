@@ -40,11 +40,19 @@ class EntryRequest:
 
 
 @dataclass(frozen=True)
+class OperatorInC:
+    name: str  # as in `namespace::name`
+    source: Path
+    function: str
+
+
+@dataclass(frozen=True)
 class ExportRequest:
     source: ModelSource
     dims: tuple[Dim, ...]
     entries: tuple[EntryRequest, ...]
     samples: tuple[Path, ...] = ()
+    operators: tuple[OperatorInC, ...] = ()
 
 
 def spell_extent(extent: Extent) -> int | str:

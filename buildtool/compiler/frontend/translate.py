@@ -25,6 +25,7 @@ from buildtool.compiler.frontend.builder import Builder, Tensor, Type, Unsupport
 from buildtool.compiler.frontend.control_flow import CONTROL_FLOW
 from buildtool.compiler.frontend.dispatch import Dispatcher, Untranslated
 from buildtool.compiler.frontend.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
+from buildtool.compiler.frontend.request import OperatorInC
 from buildtool.compiler.frontend.sizes import Sizes
 from buildtool.compiler.ir.graph import Function, Graph, Origin, Result, Source
 from buildtool.compiler.ir.index import Symbol
@@ -45,10 +46,13 @@ class ExportedEntry:
     outputs: tuple[str, ...]
 
 
-def translate(entries: Sequence[ExportedEntry], dims: Sequence[Dim]) -> tuple[Graph, dict[str, torch.Tensor]]:
+def translate(
+    entries: Sequence[ExportedEntry], dims: Sequence[Dim], operators: Sequence[OperatorInC] = ()
+) -> tuple[Graph, dict[str, torch.Tensor]]:
     symbols = tuple(_symbol(dim) for dim in dims)
     weights, size_numbers = _Weights(), itertools.count()
-    functions = [_Translator(entry, Sizes(symbols), weights, size_numbers).function() for entry in entries]
+    in_c = {each.name: (each.function, each.source.read_text(errors="replace")) for each in operators}
+    functions = [_Translator(entry, Sizes(symbols), weights, size_numbers).function(in_c) for entry in entries]
     state = {result.name for function in functions for result in function.mutations} & weights.tensors.keys()
     weights.require_separate(state)
     return Graph(symbols, tuple(_with_state(function, state) for function in functions)), weights.tensors
@@ -110,7 +114,8 @@ class _Translator:
         self._sources: dict[str, tuple[Reference, Tensor]] = {}  # each with its value as the call begins
         self._targets: dict[str, Reference] = {}  # by the signature's names
 
-    def function(self) -> Function:
+    def function(self, written_in_c: dict[str, tuple[str, str]]) -> Function:
+        self._dispatcher.written_in_c = written_in_c
         fake_mode = self._dispatcher.fake_mode
         allowed, fake_mode.allow_non_fake_inputs = fake_mode.allow_non_fake_inputs, True
         try:
@@ -208,7 +213,9 @@ class _Translator:
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             if arguments[0][arguments[1]] is None and node.users and traced is not None:
-                raise CompileError(_refusal(node.args[0], Unsupported(f"a use of its result number {arguments[1]}")))
+                raise CompileError(
+                    _refusal(node.args[0], Unsupported(f"these arguments, for its result {arguments[1]}"))
+                )
             return arguments[0][arguments[1]]
         self._dispatcher.origin = _origin(node)
         if isinstance(node.target, torch._ops.OpOverload):
@@ -240,9 +247,12 @@ def _origin(node: Node) -> Origin:
 
 def _refusal(node: Node, reason: Unsupported) -> str:
     message = f"the operator {node.target} is not supported" + (f" with {reason}" if str(reason) else "")
+    if "triton_kernel" in str(node.target):
+        message += "; wrap the kernel in torch.library.custom_op, and give that a decomposition"
     if isinstance(reason, Untranslated):
         if reason.op.namespace not in ("aten", "prims"):
-            message += "; give it a decomposition into PyTorch's operators, with torch._decomp.register_decomposition"
+            message += "; give it a decomposition with torch._decomp.register_decomposition"
+            message += ", or name its C source under 'operators' in the recipe"
         elif reason.op.__name__.partition(".")[0] not in str(node.target):
             message += f": it needs {reason.op}"
     frame = _model_frame(node)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from buildtool.compiler.ir.index import Axis, Index, Shape, Symbol
 from buildtool.compiler.ir.term import Mapper, Term
-from buildtool.compiler.ir.value import Formula, Value, axes_of, load
+from buildtool.compiler.ir.value import Const, Formula, Value, axes_of, load
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,16 @@ class Region(Operation):
         return Region(self.condition, nodes, assignments, self.repeats)
 
 
-EFFECTS = (Check, Measure, Require, Region)  # these matter although nothing reads them
+@dataclass(frozen=True, eq=False)
+class Foreign(Operation):
+    """Calls a C function that `source` defines. Each Formula reads a whole Variable; the first few take the results."""
+
+    function: str
+    source: str
+    arguments: tuple[Formula | Index | Const, ...]
+
+
+EFFECTS = (Check, Measure, Require, Region, Foreign)  # these matter although nothing reads them
 
 
 @dataclass(frozen=True, eq=False)

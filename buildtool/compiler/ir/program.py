@@ -9,6 +9,7 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Origin
 from buildtool.compiler.ir.index import Index, Shape, Symbol, product
 from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.value import Const
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,17 @@ class Leave:
     repeats: bool
 
 
-HostStep = Bind | Assert | Enter | Leave
+@dataclass(frozen=True)
+class Invoke:
+    """Calls a user's C function on buffers and numbers. Unless it returns zero, the call fails as `flag` says."""
+
+    function: str
+    source: str
+    arguments: tuple[str | Index | Const, ...]
+    flag: str
+
+
+HostStep = Bind | Assert | Enter | Leave | Invoke
 Step = Launch | HostStep
 
 

@@ -1,13 +1,15 @@
-"""Nodes at which the host steps in: sizes read from data, their conditions, branches and loops."""
+"""Nodes at which the host steps in: sizes read from data, their conditions, branches, loops and calls to C."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.ir.graph import Measure, Node, Origin, Require, Result, Variable
-from buildtool.compiler.ir.program import Assert, Bind
+from buildtool.compiler.ir.graph import Foreign, Measure, Node, Origin, Require, Result, Variable
+from buildtool.compiler.ir.program import Assert, Bind, Invoke
 from buildtool.compiler.ir.value import Formula
 from buildtool.compiler.lowering.context import Context
+from buildtool.errors import CompileError
+from buildtool.targets import CpuTarget
 
 
 def lower_measure(context: Context, node: Node, measure: Measure) -> None:
@@ -18,6 +20,17 @@ def lower_measure(context: Context, node: Node, measure: Measure) -> None:
 
 def lower_require(context: Context, node: Node, require: Require) -> None:
     context.draft.host_step(Assert(require.margin, context.flag(node.name, node, require.message)))
+
+
+def lower_foreign(context: Context, node: Node, call: Foreign) -> None:
+    if not isinstance(context.options.target, CpuTarget):
+        raise CompileError(
+            f"{node.origin.source}: the operator {node.origin.operator} is written in C, so it needs a CPU target; "
+            "for a GPU, give it a decomposition and remove it from 'operators'"
+        )
+    arguments = tuple(min(each.buffers_read) if isinstance(each, Formula) else each for each in call.arguments)
+    flag = context.flag(node.name, node, f"the C function {call.function} reported a failure")
+    context.draft.host_step(Invoke(call.function, call.source, arguments, flag))
 
 
 def lower_variable(context: Context, node: Node, variable: Variable) -> None:

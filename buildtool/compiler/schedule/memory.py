@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Mapping, Sequence
 
-from buildtool.compiler.ir.program import Assert, Buffer, Enter, Launch, Leave, Step
+from buildtool.compiler.ir.program import Assert, Buffer, Enter, Invoke, Launch, Leave, Step
 from buildtool.compiler.lowering.draft import typical
 
 
@@ -14,7 +14,10 @@ def lifetimes(buffers: Mapping[str, Buffer], steps: Sequence[Step]) -> dict[str,
     spans: dict[str, tuple[int, int]] = {}
     entered = []
     for number, step in enumerate(steps):
-        touched = step.arguments if isinstance(step, Launch) else () if isinstance(step, Assert) else (step.buffer,)
+        if isinstance(step, Launch | Invoke):
+            touched = tuple(argument for argument in step.arguments if isinstance(argument, str))
+        else:
+            touched = () if isinstance(step, Assert) else (step.buffer,)
         if isinstance(step, Enter):
             entered.append(number)
         elif isinstance(step, Leave):

@@ -31,7 +31,7 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ANY_DTYPE = {"abs": "tl.abs", "max": "bt.maximum", "min": "bt.minimum", "where": "tl.where", "sigmoid": "bt.sigmoid"}
 _ANY_DTYPE |= {op: f"bt.{op}" for op in ("quotient", "rest", "shift_left", "shift_right")}
 _FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "exp": "tl.exp", "tanh": "bt.tanh"}
-_LONG_SUM = 1024  # additions to one float32, beyond which it is kept in double
+_LONG_SUM = 128  # additions to one float32, beyond which it is kept in double
 _UNROLLED = 9
 _TILE_MARGIN = 1 << 24  # lanes past the end of a block still compute their indices
 
@@ -192,6 +192,9 @@ class Values(Emitter):
             # As on a CPU, a float wraps around a narrow integer and does not saturate.
             through = ".to(tl.int64)" if dtypes.is_float(dtype) and dtypes.BYTES[operation.dtype] < 4 else ""
             return f"{first}{through}.to({triton_type(operation.dtype)})"
+        if op in ("max", "min") and dtypes.is_float(dtype) and _is_zero(operation.arguments[1]):
+            # The instructions rank -0 below 0, where a clamp keeps the zero that it was given.
+            return f"tl.where({first} {'<' if op == 'max' else '>'} {arguments[1]}, {arguments[1]}, {first})"
         if op == "reinterpret":
             return f"{first}.to({triton_type(operation.dtype)}, bitcast=True)"
         if op == "neg":  # Triton's minus subtracts from zero, which loses a zero's sign
@@ -280,6 +283,10 @@ class Values(Emitter):
                 )
                 continue
             self.line(f"bt.store({address}, {self.stored(store)}, {mask or self.value(TRUE)})")
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value, Const) and value.value == 0
 
 
 def _literal(value: Value) -> str | None:

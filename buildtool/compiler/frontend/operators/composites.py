@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from buildtool.compiler.frontend.builder import Unsupported
 from buildtool.compiler.frontend.operators.registry import decomposes
 
 
@@ -94,6 +95,8 @@ def _row_order(rows: Tensor) -> Tensor:
 
 
 def _unique(x: Tensor, dimension: int | None, sorts: bool, inverse: bool, counts: bool) -> tuple[Tensor | None, ...]:
+    if dimension == -1:
+        raise Unsupported("dim=-1, whose result torch.export gives a wrong shape; count the dim from the front")
     rows = x.reshape(-1) if dimension is None else x.movedim(dimension, 0)
     kept, runs, lengths = _distinct(rows, _row_order(rows) if sorts else None)
     kept, runs = (kept, runs.reshape(x.shape)) if dimension is None else (kept.movedim(0, dimension), runs)

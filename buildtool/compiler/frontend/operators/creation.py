@@ -7,7 +7,8 @@ from typing import Any
 from buildtool.compiler.frontend.builder import Builder, Operand, Scalar, Tensor, element_as
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.value import non_negative, where
+from buildtool.compiler.ir.index import Index, maximum
+from buildtool.compiler.ir.value import Value, apply, cast, non_negative, where
 
 
 def _filled(b: Builder, fill: Operand) -> Tensor:
@@ -37,6 +38,25 @@ def arange(b: Builder, *limits: Scalar, **_: Any) -> Tensor:
     whole = not dtypes.is_float(b.dtype) or not any(isinstance(x, float) or hasattr(x, "dtype") for x in (start, step))
     exact = "int64" if whole else "float64"
     return b.result(lambda i: element_as(start, exact) + element_as(i, exact) * element_as(step, exact))
+
+
+def _spaced(b: Builder, start: Operand, end: Operand, at: Index) -> Value:
+    """As in eager, the ends are converted to the result's dtype first, and each half is counted from its own end."""
+    first, last = (cast(cast(element_as(each, "float64"), b.dtype), "float64") for each in (start, end))
+    (count,) = b.shape
+    step = (last - first) / element_as(maximum(count - 1, 1), "float64")
+    early = non_negative(maximum(count // 2, 1) - 1 - at)
+    return where(early, first + step * element_as(at, "float64"), last - step * element_as(count - 1 - at, "float64"))
+
+
+@translates("linspace")
+def evenly_spaced(b: Builder, start: Operand, end: Operand, *_: Any, **__: Any) -> Tensor:
+    return b.result(lambda at: _spaced(b, start, end, at))
+
+
+@translates("logspace")
+def evenly_spaced_powers(b: Builder, start: Operand, end: Operand, _: Any, base: float = 10, **__: Any) -> Tensor:
+    return b.result(lambda at: apply("pow", base, _spaced(b, start, end, at)))
 
 
 @translates("tril")
