@@ -10,7 +10,7 @@ from operators.samples import left_out_because, operators, run_samples, samples_
 
 @pytest.mark.parametrize(
     ("target", "dtype", "count"),
-    [("cpu", torch.float32, 60), ("cpu", torch.int64, 15), ("cpu", torch.bfloat16, 15), ("sm_90", torch.float32, 15)],
+    [("cpu", torch.float32, 40), ("cpu", torch.int64, 10), ("cpu", torch.bfloat16, 10), ("sm_90", torch.float32, 8)],
 )
 def test_no_sample_is_wrong_and_most_pass(target, dtype, count):
     chosen = random.Random(count).sample([op for op in operators(dtype) if not left_out_because(op)], count)

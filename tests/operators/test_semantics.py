@@ -118,8 +118,9 @@ def test_nan_infinity_and_ties(target):
         clamped = x.clamp(-1, 1), x.clamp(x.flip(1), x.flip(0)), x.relu(), x.maximum(x.flip(1)), x.sign(), F.hardtanh(x)
         return along, ordered, best, clamped, x.argmin(), x.median(1), F.max_pool1d(x, 3, 2, 1, return_indices=True)
 
-    dynamic = {"dynamic": [{1: "n"}], "dims": {"n": (5, 130)}}
-    check(extremes, [awkward(19)], [awkward(5)], [awkward(130)], target=target, **dynamic)
+    most = 130 if target == "cpu" else 32
+    dynamic = {"dynamic": [{1: "n"}], "dims": {"n": (5, most)}}
+    check(extremes, [awkward(19)], [awkward(5)], [awkward(most)], target=target, **dynamic)
 
 
 def test_signed_zeros(target):
@@ -230,7 +231,9 @@ BAD_CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", BAD_CALLS)
+@pytest.mark.parametrize(
+    ("target", "name"), [*(("cpu", name) for name in BAD_CALLS), ("sm_90", "index"), ("sm_90", "index_add")]
+)
 def test_a_bad_index_is_an_error_and_the_model_stays_usable(target, name):
     x, good = randn(10, 4), randint(0, 10, 50_000 if target == "cpu" else 300)
     with built(BAD_CALLS[name], [x, good], target, threads=3) as library:

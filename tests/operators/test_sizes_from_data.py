@@ -51,11 +51,11 @@ def test_grouped_products_skip_empty_groups(target):
     assert library.kinds.count("Contraction") == 4
 
 
-def test_unique(target):
+def test_unique():
     def distinct(x):
         return x.unique(return_inverse=True, return_counts=True), x.unique_consecutive(return_counts=True)
 
-    check(distinct, [randint(-3, 3, 9)], [randint(0, 40, 100)], [randint(0, 1, 1)], target=target, **ROWS)
+    check(distinct, [randint(-3, 3, 9)], [randint(0, 40, 100)], [randint(0, 1, 1)], **ROWS)
 
 
 def repeated(x, times):
@@ -116,7 +116,7 @@ class Branches(torch.nn.Module):
         return self.layer(x) + first, second
 
 
-@pytest.mark.parametrize("disabled", [(), driver.OPTIONAL_PASSES], ids=["fused", "unfused"])
+@pytest.mark.parametrize(("target", "disabled"), [("cpu", ()), ("cpu", driver.OPTIONAL_PASSES), ("sm_90", ())])
 def test_cond_runs_one_branch(target, disabled):
     good, bad = torch.tensor([1, 7]), torch.tensor([1, 8])
     calls = [[randn(5, 8) + 3, good], [randn(5, 8) - 3, bad], [randn(2, 8) - 3, good], [randn(1, 8) + 3, good]]

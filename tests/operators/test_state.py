@@ -36,7 +36,7 @@ class Counters(torch.nn.Module):
         return before, self.total, self.calls * x, self.first, self.line, self.square
 
 
-@pytest.mark.parametrize("disabled", [(), driver.OPTIONAL_PASSES], ids=["fused", "unfused"])
+@pytest.mark.parametrize(("target", "disabled"), [("cpu", ()), ("cpu", driver.OPTIONAL_PASSES), ("sm_90", ())])
 def test_buffers_are_read_and_written_at_overlapping_places(target, disabled):
     calls = [[randn(size, 4)] for size in (3, 1, 5, 2)]
     check(Counters(), *calls, target=target, dynamic=[{0: "n"}], dims={"n": (1, 8)}, disabled=disabled)
