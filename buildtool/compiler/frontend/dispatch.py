@@ -155,7 +155,7 @@ class Dispatcher:
             return step
 
         is_view = self._is_view(op, arguments, keywords, tensors[0])
-        references = []
+        references: list[Reference | None] = []
         for number, (fake, value) in enumerate(zip(_listed(traced), _listed(result), strict=True)):
             if fake is None:
                 references.append(None)

@@ -93,8 +93,10 @@ class Binary(Atom):
         return pick(low, right_low), pick(high, right_high)
 
     def map(self, change: Mapper) -> Index:
-        build = {"div": floor_divide, "mod": modulo, "min": minimum, "max": maximum}[self.op]
-        return build(change(self.left), change(self.right))
+        left, right = change(self.left), change(self.right)
+        if self.op in ("min", "max"):
+            return _extreme(self.op, left, right)
+        return floor_divide(left, right) if self.op == "div" else modulo(left, right)
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ class Body(Term):
         return frozenset(store.buffer for store in self.stores)
 
     def with_stores(self, stores: tuple[Store, ...]) -> Body:
-        return type(self)(*self.fields[:-1], stores)
+        return self.with_field("stores", stores)
 
 
 @dataclass(frozen=True, eq=False)

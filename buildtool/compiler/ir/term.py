@@ -64,6 +64,10 @@ class Term(metaclass=_Interning):
         text = type(self).__name__ + repr(_map_fields(self.fields, lambda child: child.digest))
         return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
+    def with_field(self: T, name: str, value: Any) -> T:
+        names = self.__dataclass_fields__  # type: ignore[attr-defined]
+        return type(self)(*(value if each == name else getattr(self, each) for each in names))
+
     def map(self, change: Mapper) -> Any:
         """This term with `change` applied to each child, simplified again."""
         return type(self)(*_map_fields(self.fields, change))

@@ -39,7 +39,7 @@ def _match(node: Node, nodes: dict[str, Node], read_once: set[str]) -> Attend | 
         return None
     *batch_shape, queries, keys = second.left.shape
     axes = outer, head, row, key = axes_of((product(batch_shape[:-1]), batch_shape[-1], queries, keys))
-    batch = (*unflatten(outer, batch_shape[:-1]), head)
+    batch = (*unflatten(outer, batch_shape[:-1]), head.index)
     shares = second.left(*batch, row, key)
     if not isinstance(shares, Load) or shares.buffer not in read_once or shares.buffer in second.right.buffers_read:
         return None

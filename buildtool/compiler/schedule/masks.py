@@ -13,7 +13,7 @@ from buildtool.compiler.lowering.draft import Draft
 def skip_hidden_keys(draft: Draft) -> None:
     for nest in draft.nests:
         if isinstance(body := nest.body, Attention) and (end := _causal_end(body)):
-            nest.body = Attention(*body.fields[:10], end, *body.fields[11:])
+            nest.body = body.with_field("keys_end", end)
 
 
 def _causal_end(body: Attention) -> Index | None:

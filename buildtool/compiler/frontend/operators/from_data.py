@@ -45,7 +45,7 @@ def _true_positions(b: Builder, x: Tensor, room: Index | None = None) -> Tensor:
     length = b.measure(_last(counts), 0, flat.shape[0], "a count is out of range") if room is None else room
     kept = element_as(flat, "bool", [axis]) & (counts(axis) <= from_index(length))
     write = Write((axis,), (indirect(counts(axis) - 1, length),), from_index(axis), kept, "set")
-    return b.add(Update(room and filled([room], "int64", -1).formula, (write,)), [length], "int64")
+    return b.add(Update(filled([room], "int64", -1).formula if room else None, (write,)), [length], "int64")
 
 
 def _coordinates(position: Value, shape: Shape) -> Sequence[Value]:

@@ -10,7 +10,7 @@ from buildtool.compiler.frontend.operators.reductions import Reduction
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.views import along_last, reshaped, transposed
 from buildtool.compiler.ir.graph import Softmax
-from buildtool.compiler.ir.index import Index, product
+from buildtool.compiler.ir.index import ZERO, Index, product
 from buildtool.compiler.ir.value import Value, apply
 
 
@@ -51,7 +51,7 @@ def _group_norm(b: Builder, x: Tensor, groups: int, weight: Tensor | None, bias:
     mean, scale = _standardise(reduction, epsilon)
 
     def element(*index: Index) -> Value:
-        group = (index[0], index[1] // width, *[0] * (x.rank - 1))
+        group = (index[0], index[1] // width, *[ZERO] * (x.rank - 1))
         return _affine((x(*index) - mean(*group)) * scale(*group), weight, bias, index[1:2])
 
     result = b.result(element)

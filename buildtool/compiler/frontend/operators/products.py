@@ -94,7 +94,7 @@ def convolve(
     operation = Convolution(
         batched.formula,
         weight.formula,
-        bias and bias.formula,
+        bias.formula if bias else None,
         stride,
         per_dimension(padding, spatial),
         dilation,
