@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +13,7 @@ from buildtool.compiler.backends.host import arena_bytes, program_source, state_
 from buildtool.compiler.folding import fold
 from buildtool.compiler.ir.graph import Graph
 from buildtool.compiler.ir.program import Entry, Port, Program, Tuning
+from buildtool.compiler.ir.term import deep_recursion
 from buildtool.compiler.ir.verify import verify_program
 from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.options import LowerOptions, TuneOptions, Workshop
@@ -37,18 +35,7 @@ class Lowered:
     prepare: Program  # from the raw weights to the archive's
 
 
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """A long chain of fused operators is a deep expression, and each level of it takes several frames."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 20_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-
-
-@_deep_recursion()
+@deep_recursion()
 def lower(graph: Graph, options: LowerOptions) -> Lowered:
     preparation, entries, flags = Preparation(), [], []
     for function in graph.functions:
@@ -66,7 +53,7 @@ def lower(graph: Graph, options: LowerOptions) -> Lowered:
     return Lowered(main, prepare)
 
 
-@_deep_recursion()
+@deep_recursion()
 def autotune(main: Program, options: TuneOptions, workshop: Workshop) -> Tuning:
     points = options.points or (tuple((dim.name, dim.high) for dim in main.dims),)
     complete = replace(options, points=tuple(with_sizes_from_data(main, point) for point in points))
@@ -82,7 +69,7 @@ def archive_layout(main: Program, alignment: int) -> archive.Layout:
     return archive.plan_layout(specs, alignment, main.packing)
 
 
-@_deep_recursion()
+@deep_recursion()
 def link(
     main: Program,
     tuning: Tuning,

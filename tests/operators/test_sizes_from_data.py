@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from compiler.harness import assert_matches, capture, eager, perturbed
+from compiler.harness import assert_matches, eager, perturbed
 
 from buildtool.compiler import driver
-from buildtool.errors import CompileError, Error
+from buildtool.errors import Error
 from operators.checking import Function, built, check, randint, randn
 
 ROWS = {"dynamic": [{0: "n"}], "dims": {"n": (1, 100)}}
@@ -95,9 +95,18 @@ def test_items_are_sizes_and_their_asserts_are_checks(target):
             assert_matches(library(*inputs), eager(Function(window), *inputs))
 
 
-def test_a_size_without_a_bound_is_refused_with_advice():
-    with pytest.raises(CompileError, match=r"repeat_interleave.*torch._check"):
-        capture(Function(lambda x, times: x.repeat_interleave(times)), [randn(3), torch.tensor([1, 2, 3])])
+def test_a_size_without_a_bound_gets_a_default_one():
+    def unbounded(x, times):
+        count = times.max().item()
+        return x[:count], x.repeat_interleave(times), torch.arange(count)[:, None] * x, x.sum() * count
+
+    x = randn(3)
+    with built(unbounded, [x, torch.tensor([1, 2, 3])]) as library:
+        for times in map(torch.tensor, ([0, 0, 0], [2, 0, 1], [4096, 90, 6])):
+            assert_matches(library(x, times), eager(Function(unbounded), x, times))
+        for times in map(torch.tensor, ([4097, 0, 0], [3000, 3000, 0])):
+            with pytest.raises(Error, match=r"exceeds the default limit .* torch._check"):
+                library(x, times)
 
 
 class Branches(torch.nn.Module):

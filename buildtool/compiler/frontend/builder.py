@@ -125,8 +125,12 @@ def filled(shape: Sequence[IndexLike], dtype: str, fill: Number) -> Tensor:
     return Tensor(dtype, formula_of(shape, lambda *_: const(fill, dtypes.computed_as(dtype))))
 
 
+def is_unbounded(size: Index) -> bool:
+    return size.bounds[1] > UNBOUNDED >> 20 and any(symbol.from_data for symbol in size.symbols)
+
+
 def require_bounded(shape: Shape) -> None:
-    if any(extent.bounds[1] > UNBOUNDED >> 20 for extent in shape if any(s.from_data for s in extent.symbols)):
+    if any(map(is_unbounded, shape)):
         raise Unsupported("a size that depends on data and has no upper bound; state one with torch._check(n <= LIMIT)")
 
 
@@ -266,6 +270,13 @@ class Builder:
         low, limit = max(low, traced[0]), minimum(limit, traced[1])
         span = f"{'-inf' if low <= -UNBOUNDED else low} to {'inf' if limit.constant == UNBOUNDED else limit}"
         return self.measure(value, low, limit, f"a size that depends on data is outside the model's range of {span}")
+
+    def capped(self, size: Index, limit: Index) -> Index:
+        """Memory is set aside before a run, so a size that the model leaves unbounded gets a limit."""
+        message = (
+            f"a size that depends on data exceeds the default limit of {limit}; set one with torch._check(n <= LIMIT)"
+        )
+        return self.measure(from_index(size), max(size.bounds[0], -limit.bounds[1]), limit, message)
 
     def variable(self, first: Tensor) -> Tensor:
         return self.add(Variable(first.formula), first.shape, first.dtype, keeps_precision=True)

@@ -23,10 +23,11 @@ def _truth(dispatcher: Dispatcher, predicate: Any, negated: bool = False) -> Ten
     return dispatcher.b.compute((), "bool", lambda: ~value if negated else value)
 
 
-def _without_changes(run: Run, graph: Any, operands: Sequence[Any]) -> Any:
+def _translated(dispatcher: Dispatcher, run: Run, graph: Any, operands: Sequence[Any]) -> Any:
     storages = [each.storage for each in operands if isinstance(each, Reference)]
     before = [storage.contents for storage in storages]
-    results = run(graph, operands)
+    with dispatcher.sizes.region():
+        results = run(graph, operands)
     if any(storage.contents is not contents for storage, contents in zip(storages, before, strict=True)):
         raise Unsupported("a function that changes its operands in place")
     return results
@@ -53,7 +54,7 @@ def cond(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *arguments: An
     variables = [b.variable(filled(kind.shape, kind.dtype, 0)) for kind in kinds]
 
     def branch(graph: Any) -> list[tuple[Tensor, Tensor]]:
-        return _assignments(variables, _without_changes(run, graph, operands))
+        return _assignments(variables, _translated(dispatcher, run, graph, operands))
 
     for graph, negated in ((if_true, False), (if_false, True)):
         b.call = call
@@ -65,7 +66,7 @@ def while_loop(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *argumen
     condition, body, carried, others = arguments
     _require_tensors(traced)
     b, call = dispatcher.b, Call(dispatcher.origin)
-    first = _truth(dispatcher, _without_changes(run, condition, (*carried, *others)))
+    first = _truth(dispatcher, _translated(dispatcher, run, condition, (*carried, *others)))
     b.call = call
     going, variables = b.variable(first), [b.variable(each.read()) for each in carried]
 
@@ -73,8 +74,8 @@ def while_loop(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *argumen
         return [Reference(fake, variable) for fake, variable in zip(traced, variables, strict=True)]
 
     def one_round() -> list[tuple[Tensor, Tensor]]:
-        results = _without_changes(run, body, (*current(), *others))
-        again = _truth(dispatcher, _without_changes(run, condition, (*results, *others)))
+        results = _translated(dispatcher, run, body, (*current(), *others))
+        again = _truth(dispatcher, _translated(dispatcher, run, condition, (*results, *others)))
         return [*_assignments(variables, results), (going, again)]
 
     b.region(going, one_round, repeats=True)

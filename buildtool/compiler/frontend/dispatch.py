@@ -21,18 +21,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from buildtool.compiler.frontend import schemas
 from buildtool.compiler.frontend.aliasing import Reference
-from buildtool.compiler.frontend.builder import Builder, Call, Tensor, Type, Unsupported, element_as, filled, view
+from buildtool.compiler.frontend.builder import (
+    Builder,
+    Call,
+    Tensor,
+    Type,
+    Unsupported,
+    element_as,
+    filled,
+    is_unbounded,
+    view,
+)
 from buildtool.compiler.frontend.operators import translation_of
 from buildtool.compiler.frontend.operators.foreign import call_c
 from buildtool.compiler.frontend.operators.views import reshaped
 from buildtool.compiler.frontend.sizes import Sizes, UnknownSize
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Origin
-from buildtool.compiler.ir.index import ZERO, Index, product
+from buildtool.compiler.ir.index import ZERO, Index, as_index, product
 from buildtool.compiler.ir.value import non_negative
 
 UNTRACED: Any = object()  # a result that PyTorch has yet to describe
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DEFAULT_LIMIT = 4096  # of a number from data that sizes a tensor, where the model states none
 _DEEPEST_RECURSION = 3  # beyond it, two decompositions are taken to be defined by each other
 
 
@@ -62,7 +73,14 @@ class Dispatcher:
     def type_of(self, tensor: torch.Tensor) -> Type:
         if tensor.layout != torch.strided:
             raise Unsupported("a sparse tensor")
-        return Type(tuple(self.sizes.index(size) for size in tensor.shape), dtype_name(tensor.dtype))
+        return Type(tuple(map(self._extent, tensor.shape)), dtype_name(tensor.dtype))
+
+    def _extent(self, traced: Any) -> Index:
+        if is_unbounded(extent := self.sizes.index(traced)):
+            for symbol in sorted(extent.symbols, key=lambda symbol: symbol.name):
+                if is_unbounded(symbol.index) or is_unbounded(-symbol.index):
+                    self.sizes.rename(symbol, self.b.capped(symbol.index, as_index(_DEFAULT_LIMIT)))
+        return self.sizes.index(traced)
 
     def call(self, op: Any, arguments: Any, keywords: Any, traced: Any = UNTRACED) -> Any:
         name = schemas.name_of(op)

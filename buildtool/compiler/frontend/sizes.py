@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -56,6 +57,17 @@ class Sizes:
                 is_flag = isinstance(expression, sympy.Eq) and expression.rhs == 1
                 if (symbol := expression.lhs if is_flag else expression).is_Symbol:
                     self._known.setdefault(symbol, as_index(found))
+
+    def rename(self, old: Symbol, new: Index) -> None:
+        """From now on, speaks of a size by another symbol that has the same value."""
+        self._known = {traced: new if index is old.index else index for traced, index in self._known.items()}
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """What is learnt in a branch or a loop does not hold after it."""
+        before = dict(self._known)
+        yield
+        self._known = before
 
     def index_or_range(self, traced: Any) -> Index | tuple[int, int]:
         if isinstance(traced, torch.SymBool):

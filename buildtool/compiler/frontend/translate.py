@@ -29,6 +29,7 @@ from buildtool.compiler.frontend.request import OperatorInC
 from buildtool.compiler.frontend.sizes import Sizes
 from buildtool.compiler.ir.graph import Function, Graph, Origin, Result, Source
 from buildtool.compiler.ir.index import Symbol
+from buildtool.compiler.ir.term import deep_recursion
 from buildtool.compiler.options import Dim, TensorInput
 from buildtool.errors import CompileError
 
@@ -46,6 +47,7 @@ class ExportedEntry:
     outputs: tuple[str, ...]
 
 
+@deep_recursion()
 def translate(
     entries: Sequence[ExportedEntry], dims: Sequence[Dim], operators: Sequence[OperatorInC] = ()
 ) -> tuple[Graph, dict[str, torch.Tensor]]:

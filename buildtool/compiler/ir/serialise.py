@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from buildtool.compiler.ir import graph, index, kernel, program, value
+from buildtool.compiler.ir.term import deep_recursion
 
 _CLASSES = {
     name: member
@@ -17,6 +18,7 @@ _CLASSES = {
 }
 
 
+@deep_recursion()
 def dumps(root: Any) -> str:
     """A list of records, each after those that it refers to, so that shared terms are written once."""
     records: list[str] = []

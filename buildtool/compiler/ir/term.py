@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,6 +17,17 @@ T = TypeVar("T", bound="Term")
 Mapper = Callable[[Any], Any]
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """A long chain of fused operators is a deep expression, and each level of it takes several frames."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 20_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 class _Interning(type):

@@ -10,8 +10,8 @@ from buildtool.compiler.frontend.builder import (
     Tensor,
     element_as,
     filled,
+    is_unbounded,
     replaced,
-    require_bounded,
 )
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.scans import scanned
@@ -20,6 +20,9 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Update, Write
 from buildtool.compiler.ir.index import ZERO, Index, IndexLike, Shape, as_index, product, unflatten
 from buildtool.compiler.ir.value import Value, axes_of, cast, from_index, guarded, indirect, non_negative, where
+
+# Where the model gives no bound, there is room for this many repeats of each element, and some more in all.
+_USUAL_REPEATS, _SPARE_REPEATS = 32, 4096
 
 
 @translates("item", "_local_scalar_dense")
@@ -89,7 +92,9 @@ def repeated_positions(b: Builder, repeats: Tensor, output_size: IndexLike | Non
     ends = scanned(b, "add", b.compute(repeats.shape, "int64", repeats))
     if output_size is None:
         length = b.result_size(_last(ends))
-        require_bounded((length,))
+        length = (
+            b.capped(length, repeats.shape[0] * _USUAL_REPEATS + _SPARE_REPEATS) if is_unbounded(length) else length
+        )
     else:
         length = as_index(output_size)
         matches = (_last(ends) <= from_index(length)) & (_last(ends) >= from_index(length))
