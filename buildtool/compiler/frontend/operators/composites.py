@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from buildtool.compiler.frontend.builder import Unsupported
 from buildtool.compiler.frontend.operators.registry import decomposes
 
 
@@ -94,6 +95,8 @@ def _row_order(rows: Tensor) -> Tensor:
 
 
 def _unique(x: Tensor, dimension: int | None, sorts: bool, inverse: bool, counts: bool) -> tuple[Tensor | None, ...]:
+    if dimension == -1:
+        raise Unsupported("dim=-1, whose result torch.export gives a wrong shape; count the dim from the front")
     rows = x.reshape(-1) if dimension is None else x.movedim(dimension, 0)
     kept, runs, lengths = _distinct(rows, _row_order(rows) if sorts else None)
     kept, runs = (kept, runs.reshape(x.shape)) if dimension is None else (kept.movedim(0, dimension), runs)
@@ -201,3 +204,14 @@ def scatter_strided(x: Tensor, source: Tensor, shape: Any, strides: Any, offset:
 @decomposes("special_spherical_bessel_j0")
 def spherical_bessel(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1, torch.where(x.isinf(), 0, x.sin() / x))
+
+
+@decomposes("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag_in_core_aten(*arguments: Any) -> tuple[Tensor | None, ...]:
+    padding = arguments[8] if len(arguments) > 8 else -1
+    return embedding_bag(*arguments[:8], padding=None if padding < 0 else padding)  # type: ignore[misc]
+
+
+@decomposes("native_dropout")
+def dropout_with_mask(x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    return torch.dropout(x, probability, train is not False).clone(), torch.ones_like(x, dtype=torch.bool)
