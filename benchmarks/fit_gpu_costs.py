@@ -57,7 +57,8 @@ def fit(trials):
 def judge(label, trials, costs):
     orders = [trial[3][np.argsort(predictions(trial, costs))] / trial[3].min() for trial in trials]
     first, within = [order[0] for order in orders], np.mean([order[:10].min() <= 1.05 for order in orders])
-    print(f"{label}: first choice {np.mean(first):.3f} of the best (worst {max(first):.2f}); top 10 within 5%: {within:.0%}")
+    print(f"{label}: first choice {np.mean(first):.3f} of the best, worst {max(first):.2f}", end="; ")
+    print(f"top 10 within 5%: {within:.0%}")
 
 
 def main():

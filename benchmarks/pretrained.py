@@ -52,7 +52,9 @@ def labels(package, source, sentences):
 
 
 def greedy_tokens(package, source, sentences):
-    model, tokenizer = (kind.from_pretrained(source) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer))
+    model, tokenizer = (
+        kind.from_pretrained(source) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
     same = total = 0
     for sentence in sentences[:3]:
         ids = tokenizer(sentence, return_tensors="pt").input_ids
@@ -106,11 +108,16 @@ def main():
         source = recipe["model"].get("huggingface") or recipe["model"]["timm"]
         for precision in options.precisions:
             settings = [f"precision={precision}"]
-            buildtool.build(RECIPES / f"{name}.yaml", output=options.folder, build_dir=options.folder / "build", settings=settings)
+            buildtool.build(
+                RECIPES / f"{name}.yaml", output=options.folder, build_dir=options.folder / "build", settings=settings
+            )
             release = options.folder / f"{name}-{recipe['version']}"
             passed, finding = CHECKS[name](buildtool.load(release, precision=precision), source, sentences)
             size = next(release.glob(f"*/{precision}/lib{name}.so")).stat().st_size
-            print(f"{name:10} {precision:5} {'ok    ' if passed else 'FAILED'} {finding}; library {size / 1e3:.0f} kB", flush=True)
+            print(
+                f"{name:10} {precision:5} {'ok    ' if passed else 'FAILED'} {finding}; library {size / 1e3:.0f} kB",
+                flush=True,
+            )
             failed |= not passed
     return failed
 

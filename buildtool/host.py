@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import platform
+import re
 from pathlib import Path
 
 from buildtool.errors import Error
@@ -13,6 +15,7 @@ from buildtool.targets import TARGETS, CpuTarget, GpuTarget, Target
 # As cuDriverGetVersion reports it. compiler/runtime/gpu_driver.h has the same figure.
 OLDEST_DRIVER = 12000
 
+_AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _CLOCK_KHZ, _MULTIPROCESSORS, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 16, 36, 37
 
@@ -45,6 +48,9 @@ def why_not_runnable(target: Target, device: int = 0) -> str | None:
             return f"this machine is {platform.machine()}, not {target.machine}"
         missing = [feature for feature in target.features if feature not in cpu_features()]
         return f"this CPU lacks {', '.join(missing)}" if missing else None
+    if target.is_amd:
+        found = amd_gpus()[device : device + 1]
+        return None if found == [target.name] else f"this GPU is {found[0]}" if found else "there is no AMD GPU"
     try:
         capability = gpu_capability(device)
     except Error as error:
@@ -64,6 +70,15 @@ def cpu_features() -> frozenset[str]:
     except OSError as error:
         raise Error(f"cannot tell this CPU's features: /proc/cpuinfo: {error.strerror}") from None
     return frozenset()
+
+
+def amd_gpus() -> list[str]:
+    """Their architectures, as the kernel's driver lists them."""
+    versions = []
+    with contextlib.suppress(OSError):
+        for node in sorted(_AMD_TOPOLOGY.iterdir(), key=lambda node: node.name.zfill(4)):
+            versions += re.findall(r"^gfx_target_version ([1-9]\d*)$", (node / "properties").read_text(), re.M)
+    return [f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" for version in map(int, versions)]
 
 
 def gpu_capability(device: int = 0) -> int:
@@ -91,7 +106,7 @@ def _attributes(device: int, *wanted: int) -> list[int]:
 
 def _gpu_runs(built_for: int, capability: int) -> bool:
     # From sm_90 on, kernels use instructions that belong to one architecture alone.
-    return built_for == capability or built_for < capability < 90
+    return built_for == capability or 0 < built_for < capability < 90
 
 
 def _driver() -> ctypes.CDLL:

@@ -19,16 +19,27 @@ class CpuTarget:
     byte_products: bool = False  # VNNI
     matrix_unit: bool = False  # AMX, for both
 
+    device = "cpu"
+
 
 @dataclass(frozen=True)
 class GpuTarget:
     """A GPU architecture, with the figures of its commonest card for the cost model."""
 
     name: str
-    capability: int
+    capability: int  # NVIDIA's, such as 90; 0 for AMD
     shared_bytes: int  # the most that one block may ask for
     multiprocessors: int
     multiply_adds: int  # of 16-bit floats, by one multiprocessor in one cycle
+    fp8: str | None = None  # the dtype that its matrix instructions take
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def device(self) -> str:
+        return "hip" if self.is_amd else "cuda"
 
 
 Target = CpuTarget | GpuTarget
@@ -51,11 +62,21 @@ TARGETS: dict[str, Target] = {
         CpuTarget("x86-64-v4-bf16", "x86_64", _BF16, _BF16_FLAGS, 16, 32, True, True),
         CpuTarget("x86-64-v4-amx", "x86_64", _AMX, _AMX_FLAGS, 16, 32, True, True, True),
         CpuTarget("aarch64", "aarch64", ("fp", "asimd"), ("-march=armv8-a", "-DBT_NEON"), 4, 32),
+        GpuTarget("gfx90a", 0, 64 * 1024, 104, 512),
+        GpuTarget("gfx942", 0, 64 * 1024, 304, 1024, "float8_e4m3fnuz"),
         GpuTarget("sm_80", 80, 163 * 1024, 108, 1024),
         GpuTarget("sm_86", 86, 99 * 1024, 72, 512),
-        GpuTarget("sm_89", 89, 99 * 1024, 128, 512),
-        GpuTarget("sm_90", 90, 227 * 1024, 132, 2048),
-        GpuTarget("sm_100", 100, 227 * 1024, 148, 4096),
-        GpuTarget("sm_120", 120, 99 * 1024, 170, 512),
+        GpuTarget("sm_89", 89, 99 * 1024, 128, 512, "float8_e4m3fn"),
+        GpuTarget("sm_90", 90, 227 * 1024, 132, 2048, "float8_e4m3fn"),
+        GpuTarget("sm_100", 100, 227 * 1024, 148, 4096, "float8_e4m3fn"),
+        GpuTarget("sm_120", 120, 99 * 1024, 170, 512, "float8_e4m3fn"),
     )
 }
+
+
+def why_not_quantised(precision: str, target: Target) -> str | None:
+    if precision == "fp8" and not (isinstance(target, GpuTarget) and target.fp8):
+        return "fp8 needs the target sm_89 or a later one, or gfx942"
+    if precision == "int8" and isinstance(target, GpuTarget) and target.is_amd:
+        return "int8 needs a CPU or an NVIDIA GPU as the target"
+    return None

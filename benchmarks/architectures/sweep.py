@@ -4,7 +4,6 @@ python benchmarks/architectures/sweep.py [--target sm_90] [--time] [NAME ...]
 """
 
 import argparse
-import contextlib
 import sys
 import tempfile
 import time
@@ -15,8 +14,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 import torch
-from compiler.harness import workshop
-from compiler.interpreter import interpreting
 from models import ARCHITECTURES
 from support.modules import compile_module
 
@@ -44,10 +41,8 @@ def outcome(name, options):
     module, inputs = ARCHITECTURES[name]()
     perturb(module)
     dims = {dim: limits for dim, limits in DIMS.items() if any(dim in spec[1] for spec in inputs.values())}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder:
         compiled = compile_module(module, Path(folder), inputs, dims, target=options.target, timed=options.time)
-        if options.target.startswith("sm_") and not torch.cuda.is_available():
-            stack.enter_context(interpreting(compiled.program, compiled.tuning, workshop()))
         compiled.assert_matches_eager()
         return f"matches, {len(compiled.program.entries[0].launches)} launches" + (
             timings(compiled) if options.time else ""

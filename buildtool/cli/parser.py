@@ -94,6 +94,19 @@ def _parser() -> argparse.ArgumentParser:
     _add_benchmark_options(report)
     report.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: NAME-VERSION-TARGET-PRECISION.html")
 
+    debug = command("debug", "debugging:debug", "find the first kernel that disagrees with eager")
+    debug.add_argument("recipe", metavar="RECIPE")
+    _add_settings(debug)
+    _add_build_dir(debug)
+    debug.add_argument("--entry", metavar="NAME", help="default: forward, or the first entry")
+    debug.add_argument("--dim", action="append", type=_size, default=[], metavar="NAME=SIZE", help="default: small")
+    debug.add_argument("-i", "--input", type=Path, metavar="FILE", help="a .safetensors or .npz file of inputs")
+    debug.add_argument("--print", action="store_true", help="describe the values that each kernel writes")
+    debug.add_argument("--save", type=Path, metavar="DIR", help="save those values, in a .npz file for each launch")
+    debug.add_argument("--kernel", action="append", default=[], metavar="PATTERN", help="print and save only these")
+    debug.add_argument("--sanitize", action="store_true", help="guard every buffer, and name a kernel that strays")
+    debug.add_argument("--tolerance", type=_positive(float), help="the relative error to allow in every value")
+
     clean = command("clean", "building:clean", "remove build files; packages are kept")
     _add_build_dir(clean)
     clean.add_argument("--trim", metavar="SIZE", help="instead, shrink the caches to a size such as 2G, or 0")
@@ -106,6 +119,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_recipes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipes", nargs="+", metavar="RECIPE")
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE", help="override a recipe's field")
 
 

@@ -17,7 +17,7 @@ from buildtool.wording import shown
 
 _INPUT = re.compile(r"([\w.]+)=(\w+)\[((?:\w+,)*\w*)\]")
 _ENDING = """
-precision: fp32  # or tf32, bf16, fp16, amp, int8
+precision: fp32  # or tf32, bf16, fp16, amp, int8, fp8
 target: cpu      # this machine's; `buildtool targets` lists the others
 """
 

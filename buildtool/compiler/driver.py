@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,47 +11,51 @@ from buildtool import archive
 from buildtool.compiler import passes, runtime, schedule
 from buildtool.compiler.backends import backend_for, foreign
 from buildtool.compiler.backends.host import arena_bytes, program_source, state_offsets
-from buildtool.compiler.folding import fold
-from buildtool.compiler.ir.graph import Graph
-from buildtool.compiler.ir.program import Entry, Port, Program, Tuning
+from buildtool.compiler.folding import add_fold_to_library, fold
+from buildtool.compiler.ir.graph import Graph, Result
+from buildtool.compiler.ir.program import Buffer, Entry, Port, Program, Tuning
 from buildtool.compiler.ir.term import deep_recursion
 from buildtool.compiler.ir.verify import verify_program
 from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.options import LowerOptions, TuneOptions, Workshop
+from buildtool.compiler.passes.precision import assign_precision
 from buildtool.compiler.runtime import header
 from buildtool.compiler.schedule.constants import Preparation
 from buildtool.compiler.schedule.stand_in_sizes import with_sizes_from_data
 from buildtool.compiler.toolchain import Toolchain, Unit, digest_of
 from buildtool.compiler.tuning import tune
-from buildtool.targets import TARGETS, GpuTarget
+from buildtool.targets import TARGETS, CpuTarget
 
-__all__ = ["OPTIONAL_PASSES", "Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower"]
-
-OPTIONAL_PASSES = (*passes.PASSES, *schedule.PASSES, "winograd")
+__all__ = ["Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower"]
 
 
 @dataclass(frozen=True)
 class Lowered:
     main: Program
-    prepare: Program  # from the raw weights to the archive's
+    prepare: Program | None  # from the raw weights to the archive's, unless those are the same
+    watches: dict[str, tuple[Result, ...]]  # by entry
 
 
 @deep_recursion()
 def lower(graph: Graph, options: LowerOptions) -> Lowered:
-    preparation, entries, flags = Preparation(), [], []
-    for function in graph.functions:
-        context = lower_function(passes.optimise(function, options.disabled_passes), options)
+    preparation, entries, flags, watches = Preparation(), [], [], {}
+    for function in assign_precision(graph, options.precision).functions:
+        function = passes.optimise(function, options.disabled_passes)
+        context = lower_function(function, options)
+        watches[function.name] = context.watches(function)
         preparation.take_from(context)
-        entries.append(schedule.schedule(context.draft, options.disabled_passes))
+        entries.append(schedule.schedule(context.draft, options.disabled_passes, options.target))
         flags += context.draft.flags
-    preparing = schedule.schedule(preparation.draft, frozenset())
+    preparing = schedule.schedule(preparation.draft, frozenset(), options.target)
     packing = digest_of([(launch.kernel.digest, launch.arguments) for launch in preparing.launches])
-    name, stored = options.target.name, tuple(preparation.stored.values())
-    main = Program(name, options.precision, graph.dims, tuple(entries), stored, tuple(flags), packing)
-    prepare = Program(name, options.precision, (), (preparing,), (), (), packing)
-    verify_program(main)
-    verify_program(prepare)
-    return Lowered(main, prepare)
+    name, precision, stored = options.target.name, options.precision.default, tuple(preparation.stored.values())
+    main = Program(name, precision, graph.dims, tuple(entries), stored, tuple(flags), packing)
+    prepare = Program(name, precision, (), (preparing,), (), (), packing)
+    verify_program(main, isinstance(options.target, CpuTarget))
+    verify_program(prepare, on_cpu=True)
+    if options.folding == "load":
+        return Lowered(replace(main, fold=prepare), None, watches)
+    return Lowered(main, prepare, watches)
 
 
 @deep_recursion()
@@ -61,12 +66,24 @@ def autotune(main: Program, options: TuneOptions, workshop: Workshop) -> Tuning:
 
 
 def archive_layout(main: Program, alignment: int) -> archive.Layout:
+    if main.fold is None:
+        return _packed_layout(main, alignment)
+    (entry,) = main.fold.entries
+    raw = (replace(entry.buffer[port.buffer], name=port.name) for port in entry.inputs)
+    return _layout(sorted(raw, key=lambda buffer: buffer.name), alignment, "raw")
+
+
+def _packed_layout(main: Program, alignment: int) -> archive.Layout:
+    return _layout(main.stored, alignment, main.packing)
+
+
+def _layout(buffers: Sequence[Buffer], alignment: int, packing: str) -> archive.Layout:
     """A tensor's shape there is in the order of its memory."""
     specs = []
-    for buffer in main.stored:
+    for buffer in buffers:
         by_stride = sorted(zip(buffer.strides, buffer.shape, strict=True), key=lambda pair: -pair[0].at({}))
         specs.append(archive.TensorSpec(buffer.name, buffer.dtype, tuple(extent.at({}) for _, extent in by_stride)))
-    return archive.plan_layout(specs, alignment, main.packing)
+    return archive.plan_layout(specs, alignment, packing)
 
 
 @deep_recursion()
@@ -80,14 +97,22 @@ def link(
     threads: int | None,
     destination: Path,
     workshop: Workshop,
+    debug: Path | None = None,
 ) -> None:
+    """With `debug`, the library reports each launch, and its sources are kept in that folder."""
     target = TARGETS[main.target]
     code = backend_for(target, workshop).device_code(main, tuning)
-    units = [
-        *code.units,
-        *foreign.units(main),
-        Unit("program", program_source(main, tuning, target, layout, code, threads), ("-O1",)),
-        *map(Unit.of, runtime.sources(gpu=isinstance(target, GpuTarget))),
+    packed = _packed_layout(main, archive.TENSOR_ALIGNMENT) if main.fold else layout
+    if main.fold:
+        add_fold_to_library(code, main.fold, layout, packed, workshop)
+    source = program_source(main, tuning, target, layout, packed, code, threads, bool(debug))
+    units = [*code.units, *foreign.units(main), Unit("program", source, ("-O1",))]
+    if debug:
+        debug.mkdir(parents=True, exist_ok=True)
+        for file, text in ({f"{unit.name}.c": unit.text for unit in units} | code.sources).items():
+            (debug / file).write_text(text)
+    units += [
+        *map(Unit.of, runtime.sources(target.device)),
         Unit.of(runtime.EXPORTS, f"-DBT_PREFIX={name.replace('-', '_')}", f'-DBT_VERSION="{version}"'),
     ]
     Toolchain(workshop).link(units, destination, f"-Wl,-soname,lib{name}.so.{version.partition('.')[0]}")

@@ -1,4 +1,4 @@
-"""Runs the `prepare` program on the building machine, which turns raw weights into the archive's."""
+"""Runs the `prepare` program, which packs raw weights: on the building machine, or inside the library."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from buildtool.archive import Layout
 from buildtool.compiler.backends.cpu.backend import CpuBackend
 from buildtool.compiler.backends.cpu.bench import KernelLibrary, aligned_bytes
-from buildtool.compiler.backends.interface import Variant
+from buildtool.compiler.backends.cpu.kernels import declaration
+from buildtool.compiler.backends.emitter import indented
+from buildtool.compiler.backends.host import slot_offsets
+from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.ir.program import Program
 from buildtool.compiler.options import Workshop
 from buildtool.errors import CompileError
@@ -20,7 +24,13 @@ from buildtool.targets import CpuTarget
 _BUILDER = CpuTarget("builder", platform.machine(), (), (), 4, 16)
 
 
-def fold(prepare: Program, raw: Mapping[str, np.ndarray], packed: Mapping[str, np.ndarray], workshop: Workshop) -> None:
+def fold(
+    prepare: Program | None, raw: Mapping[str, np.ndarray], packed: Mapping[str, np.ndarray], workshop: Workshop
+) -> None:
+    if prepare is None:  # the library folds them
+        for name, place in packed.items():
+            place[:] = raw[name]
+        return
     (entry,) = prepare.entries
     if not entry.launches:
         return
@@ -33,7 +43,7 @@ def fold(prepare: Program, raw: Mapping[str, np.ndarray], packed: Mapping[str, n
     for slot in entry.slots:
         memory |= dict.fromkeys(slot, aligned_bytes(max(entry.buffer[name].bytes.at({}) for name in slot)))
 
-    backend = CpuBackend(_BUILDER, Workshop(workshop.cache, jobs=workshop.jobs, progress=workshop.progress))
+    backend = CpuBackend(_BUILDER, workshop)
     runnables = backend.runnables(
         [Variant(each.kernel, prepare.kernel_names[each.kernel], ()) for each in entry.launches]
     )
@@ -41,3 +51,20 @@ def fold(prepare: Program, raw: Mapping[str, np.ndarray], packed: Mapping[str, n
         for done, (launch, (_, number, _)) in enumerate(zip(entry.launches, runnables, strict=True), 1):
             library.run(number, [[memory[name].ctypes.data for name in launch.arguments]], ())
             workshop.progress("packing weights", done, len(entry.launches))
+
+
+def add_fold_to_library(code: DeviceCode, prepare: Program, raw: Layout, packed: Layout, workshop: Workshop) -> None:
+    (entry,), names = prepare.entries, {kernel: f"fold_{name}" for kernel, name in prepare.kernel_names.items()}
+    *starts, arena_bytes = slot_offsets(entry, {})
+    places = {name: f"frame->arena + {at}" for slot, at in zip(entry.slots, starts, strict=True) for name in slot}
+    places |= {port.buffer: f"frame->weights + {raw.entries[port.name].offset}" for port in entry.inputs}
+    places |= {port.buffer: f"folded + {packed.entries[port.name].offset}" for port in entry.outputs}
+    calls = []
+    for launch in entry.launches:
+        name, pointers = names[launch.kernel], ", ".join(f"(void *)({places[each]})" for each in launch.arguments)
+        calls.append(f"{name}(frame, &({name}_arguments){{{pointers}}}, NULL);")
+    code.units += CpuBackend(_BUILDER, workshop).units(names)
+    code.declarations += [line for kernel, name in names.items() for line in declaration(kernel, name)]
+    code.declarations += ["static void fold(bt_frame *frame, char *folded) {", *indented(calls), "}"]
+    code.program_fields |= {"fold": "fold", "fold_arena_bytes": arena_bytes}
+    code.program_fields |= {"folded_bytes": packed.file_bytes, "folded_data_offset": packed.data_offset}

@@ -3,10 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from buildtool.compiler.precision import Precision
 from buildtool.targets import Target
+
+# On unless a recipe disables them. None changes what the model means.
+OPTIONAL_PASSES = (
+    "recognise_attention",
+    "fold_batch_norm",
+    "merge_parallel_linears",
+    "split_reductions",
+    "winograd",
+    "write_in_place",
+    "inline_producers",
+    "attach_epilogues",
+    "merge_rows",
+    "merge_siblings",
+    "skip_hidden_keys",
+    "pad_strides",
+)
+# Off unless a recipe adds them, because they do. They run in export, so the references change with them.
+REWRITES = ("relu_nan_to_num", "remove_casts")
 
 
 @dataclass(frozen=True)
@@ -42,8 +61,20 @@ class LowerOptions:
     """Everything besides the graph that decides the program."""
 
     target: Target
-    precision: str = "fp32"
+    precision: Precision = field(default_factory=Precision)
     disabled_passes: frozenset[str] = frozenset()
+    folding: str = "build"  # when the work that depends only on weights is done: build, load, or off for every call
+
+
+@dataclass(frozen=True)
+class Search:
+    """Which of a kernel's configurations are worth timing."""
+
+    top_k: int = 10  # of those that the cost model ranks
+    exhaustive: bool = False
+    discard_unpredicted: bool = False
+    own: tuple[tuple[tuple[str, int], ...], ...] = ()  # the user's, which may leave settings out
+    budget: float | None = None  # seconds
 
 
 @dataclass(frozen=True)
@@ -53,10 +84,10 @@ class TuneOptions:
     points: tuple[tuple[tuple[str, int], ...], ...]  # each gives every dim a size, and is the centre of one bucket
     measure: bool  # False takes the cost model's first choice; True needs a target that runs here
     threads: int | None = None  # to time with; None is every usable core
-    top_k: int = 10  # how many of the cost model's best candidates are timed
+    search: Search = field(default_factory=Search)
 
 
-def _silent(activity: str, done: int, total: int) -> None:
+def _silent(*_: object) -> None:
     pass
 
 
@@ -68,3 +99,4 @@ class Workshop:
     cc: tuple[str, ...] = ("cc",)
     jobs: int = 1
     progress: Callable[[str, int, int], None] = _silent
+    warn: Callable[[str], None] = _silent

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ZERO, Index, Indirect, minimum, product, total
-from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Store
+from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Reweighing, Store
 from buildtool.compiler.ir.term import find, walk
 from buildtool.compiler.ir.value import Load
 
 
 def describe_work(kernel: Kernel) -> dict[str, str]:
     arithmetic = getattr(kernel.body, "arithmetic", "float32")
-    return {"arithmetic": arithmetic, "operations": repr(_operations(kernel)), "bytes": repr(_bytes(kernel))}
+    return {"arithmetic": arithmetic, "operations": repr(operations(kernel)), "bytes": repr(_bytes(kernel))}
 
 
-def _operations(kernel: Kernel) -> Index:
+def operations(kernel: Kernel) -> Index:
     """Only products count. Other arithmetic is never the limit."""
     body = kernel.body
     if isinstance(body, Contraction):
@@ -22,6 +22,9 @@ def _operations(kernel: Kernel) -> Index:
     if isinstance(body, Attention):
         scores = product(axis.extent for axis in (body.batch, body.head, body.row, body.key_axis))
         return (1 if body.keys_end.free_axes else 2) * scores * (body.depth.extent + body.column.extent)
+    if isinstance(body, Reweighing):
+        weights = product(axis.extent for axis in (body.group, body.fold, body.row, body.key_axis))
+        return 2 * weights * total(axis.extent for axis in (*body.depths, *[body.column] * bool(body.value)))
     return ZERO
 
 

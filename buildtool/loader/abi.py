@@ -19,7 +19,8 @@ from ctypes import (
 from typing import Any
 
 VERSION = 1
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ROCM = 1, 2, 3, 13, 10
+GPUS = (CUDA, CUDA_MANAGED, ROCM)
 WAIT = 1
 LEGACY_STREAM = 1  # CUDA's name for its default stream, in the driver API and in DLPack
 

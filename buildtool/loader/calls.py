@@ -36,7 +36,7 @@ class ModelHandle:
 
     def new_tensor(self, dtype: str, shape: tuple[int, ...]) -> DeviceTensor:
         buffer = _Buffer(self, math.prod(shape) * abi.DTYPES[dtype][1] // 8)
-        return DeviceTensor(buffer, buffer.address, dtype, shape, self.device)
+        return DeviceTensor(buffer, buffer.address, dtype, shape, (self.library.device_type, self.device))
 
 
 class _Buffer:
@@ -132,9 +132,9 @@ class Plan:
     def _plan_outputs(self, model: ModelHandle, values: list[Any], layouts: list[Layout]) -> None:
         """Outputs are torch's if any input is, and on the GPU if any input is."""
         signature = self._signature
-        on_gpu = [layout.device[0] in (abi.CUDA, abi.CUDA_MANAGED) for layout in layouts]
+        on_gpu = [layout.device[0] in abi.GPUS for layout in layouts]
         from_torch = [tensors.is_torch(value) for value in values]
-        device = (abi.CUDA, model.device) if model.library.on_gpu and any(on_gpu) else HOST
+        device = (model.library.device_type, model.device) if model.library.on_gpu and any(on_gpu) else HOST
         torch_out = any(from_torch)
 
         self._current_stream: Callable[[], int] | None = None

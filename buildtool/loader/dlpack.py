@@ -45,9 +45,9 @@ class Borrowed:
     """Another library's tensor, kept alive for the length of a call."""
 
     def __init__(self, value: Any) -> None:
-        on_gpu = value.__dlpack_device__()[0] in (abi.CUDA, abi.CUDA_MANAGED)
+        kind = value.__dlpack_device__()[0]
         # The producer orders its pending work before the stream named here, which is the one that the call runs on.
-        options = {"stream": abi.LEGACY_STREAM} if on_gpu else {}
+        options = {"stream": 0 if kind == abi.ROCM else abi.LEGACY_STREAM} if kind in abi.GPUS else {}
         try:
             self._capsule = value.__dlpack__(max_version=(1, 0), **options)
         except TypeError:
@@ -64,18 +64,20 @@ class Borrowed:
 class DeviceTensor:
     """An output in a GPU's memory. Any library's `from_dlpack` takes it without a copy."""
 
-    def __init__(self, owner: object, address: int, dtype: str, shape: tuple[int, ...], device: int) -> None:
+    def __init__(
+        self, owner: object, address: int, dtype: str, shape: tuple[int, ...], device: tuple[int, int]
+    ) -> None:
         self._owner = owner
         self.address = address
         self.dtype = dtype
         self.shape = shape
-        self.device = device
+        self._device_type, self.device = device
 
     def __repr__(self) -> str:
         return f"DeviceTensor({self.dtype}, {list(self.shape)}, cuda:{self.device})"
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return abi.CUDA, self.device
+        return self._device_type, self.device
 
     def __dlpack__(
         self,
@@ -92,7 +94,7 @@ class DeviceTensor:
         code, bits = abi.DTYPES[self.dtype]
         capsule = np.asarray(_HostDisguise(self, bits // 8)).__dlpack__()
         tensor, _ = _open(capsule)
-        tensor.device = abi.Device(abi.CUDA, self.device)
+        tensor.device = abi.Device(*self.__dlpack_device__())
         tensor.dtype = abi.DType(code, bits, 1)
         return capsule
 

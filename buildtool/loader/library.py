@@ -73,11 +73,14 @@ class Library:
         if info.abi_version > abi.VERSION:
             raise Error(f"{path} has ABI version {info.abi_version}, which is newer than this buildtool's; upgrade it")
         self.version, self.target, self.precision = info.version.decode(), info.target.decode(), info.precision.decode()
-        self.on_gpu = info.device_type == abi.CUDA
+        self.device_type, self.on_gpu = info.device_type, info.device_type != abi.CPU
         self.has_state = bool(info.has_state)
         dims = [self._describe("dim", abi.DimInfo(), index) for index in range(info.dim_count)]
         self.dims = {dim.name.decode(): Dim(dim.name.decode(), dim.min, dim.max, dim.multiple_of) for dim in dims}
         self.signatures = [self._signature(index) for index in range(info.entry_count)]
+
+    def address_of(self, variable: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._code, variable))
 
     def function(self, name: str) -> Any:
         """A function of the C API. It is valid only while this library is alive."""

@@ -93,7 +93,9 @@ def _torch_layout(name: str, tensor: Any) -> Layout:
         raise Error(f"input '{name}' is on the device {tensor.device}, but must be on a CPU or a CUDA GPU")
     if tensor.is_neg():
         raise NeedsCopy(tensor.resolve_neg())
-    device = (abi.CUDA, tensor.device.index) if tensor.is_cuda else HOST
+    device = (
+        (abi.ROCM if sys.modules["torch"].version.hip else abi.CUDA, tensor.device.index) if tensor.is_cuda else HOST
+    )
     return Layout(_dtype(name, str(tensor.dtype).removeprefix("torch.")), device, tuple(tensor.shape), tensor.stride())
 
 

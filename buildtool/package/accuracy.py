@@ -75,6 +75,7 @@ def explain_failure(accuracy: dict[str, Any], precision: str) -> str:
         advice = "Use a higher precision, or raise verify.tolerance."
     else:
         advice = "Unless the model is random or badly conditioned, this is a fault in buildtool; please report it."
+        advice += "\n`buildtool debug RECIPE` finds the first kernel that disagrees with eager."
     return "\n".join([*(f"  {line}" for line in lines), advice])
 
 

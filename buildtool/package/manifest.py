@@ -18,6 +18,7 @@ from buildtool.wording import shown
 
 FILE = "manifest.json"
 FORMAT = 1
+UNTRIED = "buildtool's AMD back end has not run on hardware; run `buildtool verify` on the GPU before relying on it"
 
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 # The first Linux driver that loads code from each major release of CUDA's assembler, and that knows each later GPU.
@@ -35,6 +36,7 @@ def compose(identity: Identity, folder: Path, description: dict[str, Any], **fie
         "requires": _requirements(identity.target, (folder / files["library"]).read_bytes()),
         "files": files,
         "sizes": {role: (folder / files[role]).stat().st_size for role in ("library", "weights")},
+        **({"caution": UNTRIED} if TARGETS[identity.target].device == "hip" else {}),
         **description,
     }
 
@@ -48,7 +50,7 @@ def _requirements(target_name: str, library: bytes) -> dict[str, Any]:
         "machine": _ELF_MACHINES.get(int.from_bytes(library[18:20], "little"), "unknown"),
         "glibc": glibc and ".".join(map(str, glibc)),
         "cpu_features": list(target.features) if isinstance(target, CpuTarget) else [],
-        "driver": None if isinstance(target, CpuTarget) else str(driver),
+        "driver": {"cpu": None, "cuda": str(driver), "hip": "ROCm 6.2"}[target.device],
     }
 
 

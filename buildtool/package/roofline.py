@@ -21,11 +21,11 @@ _OPERATORS: dict[Any, Callable[..., int]] = {
     "max": max,
 }
 # Relative to 16-bit floats. A float32 product takes three in TF32.
-_SPEEDS = {"float32": 1 / 6, "tf32": 1 / 2, "int8": 2}
+_SPEEDS = {"float32": 1 / 6, "tf32": 1 / 2, "int8": 2, "fp8": 2}
 
 
 def rates(work: Mapping[str, str], sizes: Mapping[str, int], seconds: float, target_name: str) -> dict[str, Any]:
-    """For one launch. A CPU does not report its limits, and a size from data is unknown: those fields are None."""
+    """For one launch. Only CUDA reports its limits, and a size from data is unknown: those fields are None."""
     found: dict[str, Any] = dict.fromkeys(("operations_per_second", "bytes_per_second", "limit", "share_of_limit"))
     try:
         operations, moved = (
@@ -34,7 +34,7 @@ def rates(work: Mapping[str, str], sizes: Mapping[str, int], seconds: float, tar
         found |= {"operations_per_second": operations / seconds, "bytes_per_second": moved / seconds}
     except (KeyError, SyntaxError, ZeroDivisionError):
         return found
-    if isinstance(target := TARGETS[target_name], GpuTarget):
+    if isinstance(target := TARGETS[target_name], GpuTarget) and not target.is_amd:
         cycles, bandwidth = host.gpu_rates()
         peak = 2 * cycles * target.multiply_adds * _SPEEDS.get(work["arithmetic"], 1)
         shares = {"bandwidth": moved / seconds / bandwidth, "arithmetic": operations / seconds / peak}

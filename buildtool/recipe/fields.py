@@ -9,12 +9,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool.compiler.frontend.request import EntryRequest, ExportRequest, ModelSource, OperatorInC, spell_extent
-from buildtool.compiler.options import Dim, TensorInput
+from buildtool.compiler.frontend.request import (
+    EntryRequest,
+    ExportRequest,
+    ModelSource,
+    OperatorInC,
+    Rewrite,
+    spell_extent,
+)
+from buildtool.compiler.options import Dim, Search, TensorInput
+from buildtool.compiler.precision import Override, Precision
+from buildtool.recipe.passes import chosen_passes
 from buildtool.recipe.shapes import parse_extent
 from buildtool.recipe.tree import Node
 
 SOURCE_KINDS = ("huggingface", "timm", "python", "exported")
+_EXHAUSTIVE_TOP_K = 60
+# A candidate may spell its settings as Triton's own examples do.
+_SETTING_NAMES = {
+    "BLOCK_M": "block_rows",
+    "BLOCK_N": "block_columns",
+    "BLOCK_K": "block_depth",
+    "GROUP_M": "group_rows",
+}
+_SETTING_NAMES |= {"num_warps": "warps", "num_stages": "stages"}
 
 
 @dataclass(frozen=True)
@@ -29,12 +47,14 @@ class Recipe:
     depends: tuple[Path, ...]
     labels: dict[Path, str]  # each path that the recipe names, spelt so that it holds in another checkout
     tune: dict[str, tuple[int, ...]]
-    precision: str
+    precision: Precision
+    disabled_passes: frozenset[str]
+    folding: str
     target: str  # may still be `cpu` or `cuda`
     threads: int | None
     cc: tuple[str, ...]
     autotune: str
-    top_k: int | None
+    search: Search
     tolerance: float | None
     skip_verify: bool
     alignment: int
@@ -54,6 +74,11 @@ class Recipe:
             if source.random
             else None,
             "model.trust_remote_code": source.trust_remote_code,
+            "model.train": source.train or None,
+            "passes.add": [
+                f"{self.labels[r.file]}:{r.function}" if r.file else r.function for r in self.export.rewrites
+            ]
+            or None,
             "samples": [self.labels[sample] for sample in self.export.samples],
             **{f"operators.{each.name}": [self.labels[each.source], each.function] for each in self.export.operators},
             **{f"model.args.{key}": json.dumps(value) for key, value in source.args.items()},
@@ -65,12 +90,17 @@ class Recipe:
             settings[f"{prefix}method"] = entry.method
             settings[f"{prefix}inputs"] = [tensor.name for tensor in entry.tensors]
             settings[f"{prefix}outputs"] = entry.outputs
+            settings["gradients.loss"] = entry.loss
             for tensor in entry.tensors:
                 settings[f"{prefix}inputs.{tensor.name}.dtype"] = tensor.dtype
                 settings[f"{prefix}inputs.{tensor.name}.shape"] = [spell_extent(extent) for extent in tensor.shape]
                 settings[f"{prefix}inputs.{tensor.name}.range"] = entry.ranges.get(tensor.name)
             settings |= {f"{prefix}inputs.{name}.value": json.dumps(value) for name, value in entry.constants.items()}
         return settings
+
+    def lowering_settings(self) -> dict[str, Any]:
+        disabled, folding = sorted(self.disabled_passes) or None, self.folding if self.folding != "build" else None
+        return self.precision.settings() | {"passes.disable": disabled, "constant_folding": folding}
 
 
 def path_of(node: Node, text: str | None = None) -> Path:
@@ -94,18 +124,24 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
 
     dims = dict(sorted(fields.get("dims", {}).items()))
     entries = fields.get("entries") or {"forward": fields}
+    passes, loss = chosen_passes(tree.find("passes")), fields.get("gradients", {}).get("loss")
     export = ExportRequest(
         _source(tree.value["model"], locate),
         tuple(_dim(name, dim) for name, dim in dims.items()),
-        tuple(_entry(name, entries[name]) for name in sorted(entries)),
+        tuple(_entry(name, entries[name], loss) for name in sorted(entries)),
         tuple(locate(node) for _, node in tree.matching("samples.*")),
         tuple(
             OperatorInC(str(path[1]), locate(node.value["source"]), node.value["function"].value)
             for path, node in sorted(tree.matching("operators.*"), key=lambda pair: pair[0])
         ),
+        tuple(
+            Rewrite(function, locate(node, file) if file else None)
+            for name, node in passes.added.items()
+            for file, _, function in [name.rpartition(":")]
+        ),
     )
-    target, verify, package = (fields.get(key, {}) for key in ("target", "verify", "package"))
-    precision = fields.get("precision", {}).get("default", "fp32")
+    target, verify, package, autotune = (fields.get(key, {}) for key in ("target", "verify", "package", "autotune"))
+    precision = _precision(fields.get("precision", {}))
     return Recipe(
         file=file,
         coordinates=coordinates,
@@ -115,21 +151,39 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         depends=(
             *(locate(node) for _, node in tree.matching("model.depends.*")),
             *(operator.source for operator in export.operators),
+            *(rewrite.file for rewrite in export.rewrites if rewrite.file),
         ),
         labels=labels,
         tune={name: tuple(sorted(set(dim["tune"]))) for name, dim in dims.items() if "tune" in dim},
         precision=precision,
+        disabled_passes=frozenset(passes.disabled),
+        folding=fields.get("constant_folding", "build"),
         target=target.get("arch", "cpu"),
         threads=target.get("threads"),
         cc=_compiler(tree.find("target", "cc")),
-        autotune=fields.get("autotune", {}).get("effort", "default"),
-        top_k=fields.get("autotune", {}).get("top_k"),
+        autotune=autotune.get("effort", "default"),
+        search=_search(autotune),
         tolerance=verify.get("tolerance"),
         skip_verify=verify.get("skip", False),
         alignment=package.get("alignment", 16384),
         formats=tuple(sorted(package.get("formats", ["dir"]))),
-        variant=package.get("variant", precision),
+        variant=package.get("variant", precision.default),
     )
+
+
+def _precision(fields: dict[str, Any]) -> Precision:
+    overrides = tuple(Override(**override) for override in fields.get("overrides", ()))
+    return Precision(fields.get("default", "fp32"), fields.get("output"), overrides)
+
+
+def _search(fields: dict[str, Any]) -> Search:
+    exhaustive = fields.get("effort") == "exhaustive"
+    own = tuple(
+        tuple(sorted((_SETTING_NAMES.get(name, name), value) for name, value in candidate.items()))
+        for candidate in fields.get("candidates", ())
+    )
+    top_k = fields.get("top_k", _EXHAUSTIVE_TOP_K if exhaustive else Search.top_k)
+    return Search(top_k, exhaustive, fields.get("discard_unpredicted", False), own, fields.get("budget"))
 
 
 def default_compiler() -> tuple[str, ...]:
@@ -167,6 +221,7 @@ def _source(model: Node, locate: Any) -> ModelSource:
         checkpoint=locate(model.value["weights"]) if "weights" in fields and not random else None,
         random=random,
         trust_remote_code=fields.get("trust_remote_code", False),
+        train=fields.get("train", False),
     )
 
 
@@ -175,7 +230,7 @@ def _dim(name: str, fields: dict[str, Any]) -> Dim:
     return Dim(name, low + -low % step, high - high % step, step)
 
 
-def _entry(name: str, fields: dict[str, Any]) -> EntryRequest:
+def _entry(name: str, fields: dict[str, Any], loss: str | None) -> EntryRequest:
     inputs = fields.get("inputs", {})
     return EntryRequest(
         name=name,
@@ -188,4 +243,5 @@ def _entry(name: str, fields: dict[str, Any]) -> EntryRequest:
         constants={key: inputs[key]["value"] for key in sorted(inputs) if "value" in inputs[key]},
         ranges={key: tuple(spec["range"]) for key, spec in inputs.items() if "range" in spec},
         outputs=tuple(fields["outputs"]) if "outputs" in fields else None,
+        loss=loss,
     )

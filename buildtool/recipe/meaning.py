@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from buildtool.recipe.fields import SOURCE_KINDS, is_local_model, path_of
+from buildtool.recipe.passes import is_own_pass, unknown_passes
 from buildtool.recipe.shapes import parse_extent
 from buildtool.recipe.tree import KeyPath, Mistake, Node, dotted
+from buildtool.targets import TARGETS, why_not_quantised
 from buildtool.wording import shown, suggestion
 
 MAX_INPUT_ELEMENTS = 1 << 36  # with every dim at its maximum
@@ -23,6 +25,7 @@ _APPLIES_TO = {
     "trust_remote_code": ("huggingface",),
     "revision": ("huggingface", "timm"),
     "args": ("huggingface", "timm", "python"),
+    "train": ("huggingface", "timm", "python"),
 }
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".pt", ".pth", ".bin", ".ckpt")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -40,6 +43,8 @@ def semantic_mistakes(tree: Node, unreliable: Iterable[KeyPath]) -> list[Mistake
     checker.check_files()
     checker.check_dims()
     checker.check_entries()
+    checker.check_precision()
+    checker.check_passes()
     checker.check_settings()
     return checker.mistakes
 
@@ -212,7 +217,30 @@ class _Checker:
             if low != int(low) or high != int(high) or low < least or high > most:
                 self.report((*path, "range"), f"{dtype} holds whole numbers in {least}..{most}")
 
+    def check_precision(self) -> None:
+        name = self.get("target", "arch", default="cpu")
+        target = TARGETS.get("x86-64-v2" if name == "cpu" else name)  # `cuda` is checked once it is known
+        for path, node in self.each("precision.default") + self.each("precision.overrides.*.use"):
+            if reason := target and why_not_quantised(node.value, target):
+                self.report(path, reason)
+        for path, node in self.each("precision.overrides.*"):
+            if node.value.keys() == {"use"}:
+                self.report(path, "say where it applies, with type, module or a bound such as min_in")
+        if self.tree.find("model", "exported") and self.get("precision", "overrides"):
+            self.report(("precision", "overrides"), "a .pt2 file has no modules to match; name the model's source")
+
+    def check_passes(self) -> None:
+        lists = ("passes.add.*", "passes.disable.*", "passes.presets.*.add.*", "passes.presets.*.disable.*")
+        names = [found for field in lists for found in self.each(field)]
+        for path, message in unknown_passes(names, list(self.get("passes", "presets") or ())):
+            self.report(path, message)
+        for path, node in names:
+            if is_own_pass(node.value):
+                self.require_file(path, path_of(node, node.value.rpartition(":")[0]))
+
     def check_settings(self) -> None:
+        if (budget := self.get("autotune", "budget")) and not math.isfinite(budget):
+            self.report(("autotune", "budget"), "must be finite; without it there is no bound")
         if (alignment := self.get("package", "alignment")) and alignment & (alignment - 1):
             self.report(("package", "alignment"), f"must be a power of two, such as {1 << alignment.bit_length()}")
         if (tolerance := self.get("verify", "tolerance")) and not math.isfinite(tolerance):

@@ -13,7 +13,6 @@ from buildtool.recipe.merging import apply_setting, combinations, inherited_tree
 from buildtool.recipe.spelling import respell
 from buildtool.recipe.structure import structural_mistakes
 from buildtool.recipe.tree import Mistake, refuse
-from buildtool.recipe.unsupported import unsupported
 
 FORMAT = 1
 
@@ -45,9 +44,7 @@ def _read(file: Path, settings: Sequence[str], mistakes: list[Mistake]) -> list[
     recipes = []
     for combination, coordinates in combinations(tree, mistakes):
         combination = respell(combination)
-        reserved = dict(unsupported(combination))
-        faults = [(path, mistake) for path, mistake in structural_mistakes(combination) if path not in reserved]
-        faults += reserved.items()
+        faults = list(structural_mistakes(combination))
         mistakes += [mistake for _, mistake in faults]
         mistakes += semantic_mistakes(combination, (path for path, _ in faults))
         if not mistakes:

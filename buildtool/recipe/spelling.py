@@ -52,6 +52,8 @@ def _respell(node: Node, schema: dict[str, Any], path: KeyPath) -> Node:
     if "$ref" in schema:
         schema = load_schema("recipe")["$defs"][schema["$ref"].rsplit("/")[-1]]
     kind = schema.get("type")
+    if path[:2] == ("passes", "presets") and len(path) == 3 and isinstance(node.value, list):
+        node = replace(node, value={"add": node})
     if isinstance(node.value, dict):
         fields = {}
         for key, child in node.value.items():

@@ -13,6 +13,8 @@ from buildtool.recipe.tree import KeyPath, Mistake, Node, dotted
 from buildtool.schema import load_schema
 from buildtool.wording import suggestion
 
+RESERVED = ("target.libraries",)
+
 _KINDS = {
     "array": "a list",
     "boolean": "true or false",
@@ -60,6 +62,8 @@ def structural_mistakes(tree: Node) -> Iterator[tuple[KeyPath, Mistake]]:
             for key, child in node.value.items():
                 if key not in known:
                     message = f"{prefix}unknown key '{key}'; {suggestion(key, known, 'keys')}"
+                    if (field := dotted((*path, key))) in RESERVED:
+                        message = f"{field} is not supported yet; remove it"
                     yield (*path, key), Mistake(child.key_at or child.at, message)
         elif error.validator == "required":
             for key in error.validator_value:

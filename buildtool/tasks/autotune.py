@@ -7,14 +7,13 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from buildtool.compiler.options import Dim, TuneOptions
+from buildtool.compiler.options import Dim, Search, TuneOptions
 from buildtool.tasks.digests import digest_of
 from buildtool.tasks.lower import read_ir, write_ir
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.task import Call, Job, Run, Task
 
 _MOST_DEFAULT_POINTS = 8
-_TOP_K = {"default": TuneOptions.top_k, "exhaustive": 60}
 
 
 def plan_autotune(planner: Planner, export: Task, lower: Task) -> Task:
@@ -28,14 +27,18 @@ def plan_autotune(planner: Planner, export: Task, lower: Task) -> Task:
         return planner.task("autotune", "autotune", restore, settings=settings, tools={}, shareable=False)
 
     timed = recipe.autotune != "off" and planner.can_time
-    top_k = (recipe.top_k or _TOP_K[recipe.autotune]) if timed else TuneOptions.top_k
+    search = recipe.search if timed else Search(own=recipe.search.own)
     return planner.task(
         "autotune",
         "autotune",
-        Call(_autotune, (recipe.tune, timed, top_k, recipe.threads, recipe.cc)),
+        Call(_autotune, (recipe.tune, timed, search, recipe.threads, recipe.cc)),
         settings={
             "timed": timed,
-            "autotune.top_k": top_k,
+            "autotune.exhaustive": search.exhaustive,
+            "autotune.top_k": search.top_k,
+            "autotune.discard_unpredicted": search.discard_unpredicted,
+            "autotune.candidates": [dict(candidate) for candidate in search.own],
+            "autotune.budget": search.budget,
             "target.threads": recipe.threads,
             "target.cc": recipe.cc if timed else None,
             **{f"dims.{name}.tune": sizes for name, sizes in recipe.tune.items()},
@@ -61,12 +64,12 @@ def _nearest(dim: Dim, size: int) -> int:
 
 
 def _autotune(
-    job: Job, wanted: dict[str, Sequence[int]], timed: bool, top_k: int, threads: int | None, cc: tuple[str, ...]
+    job: Job, wanted: dict[str, Sequence[int]], timed: bool, search: Search, threads: int | None, cc: tuple[str, ...]
 ) -> None:
     from buildtool.compiler import driver
 
     dims = [Dim(**fields) for fields in json.loads(job.inputs["export:dims.json"].read_bytes())]
-    options = TuneOptions(tuning_points(dims, wanted), timed, threads, top_k)
+    options = TuneOptions(tuning_points(dims, wanted), timed, threads, search)
     write_ir(
         job.out / "tuning.json", driver.autotune(read_ir(job.inputs["lower:main.json"]), options, job.workshop(cc))
     )

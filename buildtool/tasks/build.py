@@ -12,6 +12,7 @@ from typing import Any
 from buildtool import host
 from buildtool.errors import Error, UsageError
 from buildtool.recipe import Recipe, read_recipes
+from buildtool.targets import GpuTarget, why_not_quantised
 from buildtool.tasks import folders, lock_file
 from buildtool.tasks.autotune import plan_autotune
 from buildtool.tasks.constant_fold import plan_constant_fold
@@ -139,8 +140,12 @@ def _plan(
         try:
             lock = lock_file.locked_package(recipe) if locked else None
             target = host.resolve_target(lock.target if lock else recipe.target)
+            for precision in sorted(recipe.precision.used):
+                if reason := why_not_quantised(precision, target):
+                    raise Error(f"{reason}, and this machine's is {target.name}")
             why_not = host.why_not_runnable(target)
             can_time = why_not is None or bool(runner.cluster and runner.cluster.has_hardware(target.name))
+            can_time &= not (isinstance(target, GpuTarget) and target.is_amd)  # the tuner drives only CUDA
             planner = Planner(recipe, target, why_not, can_time, runner.tools, build_folder, output, lock, known_tasks)
             export = plan_export(planner)
             lower = plan_lower(planner, export)
@@ -189,6 +194,11 @@ def _collect(plans: list[PackagePlan], tasks: list[Task], runner: TaskRunner, un
             files = tuple(paths.values())
             result.packages.append(
                 BuiltPackage(
-                    recipe.name, recipe.version, plan.planner.target.name, recipe.precision, folder or files[0], files
+                    recipe.name,
+                    recipe.version,
+                    plan.planner.target.name,
+                    recipe.precision.default,
+                    folder or files[0],
+                    files,
                 )
             )

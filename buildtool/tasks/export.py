@@ -19,14 +19,14 @@ _SLOW_IMPORTS = {"huggingface": ("transformers.modeling_utils", "transformers.mo
 
 
 def plan_export(planner: Planner) -> Task:
-    return model_task(planner, "export", "export", _export)
+    return model_task(planner, "export", "export", model_call(planner.recipe, _export))
 
 
 def model_task(
     planner: Planner,
     name: str,
     stage: str,
-    function: Callable[..., Found],
+    call: Call,
     settings: dict[str, Any] | None = None,
     made: dict[str, Task] | None = None,
 ) -> Task:
@@ -36,7 +36,7 @@ def model_task(
     return planner.task(
         name,
         stage,
-        model_call(recipe, function, *(settings or {}).values()),
+        call,
         settings=recipe.export_settings() | (settings or {}),
         tools=model_tools(planner),
         made=commit | (made or {}),
@@ -124,8 +124,14 @@ def with_model(job: Job, request: ExportRequest, root: Path | None, use: Callabl
     commit = job.inputs["revision:commit"].read_text() if request.source.uses_hub else None
     job.progress("loading the model", 0, 0)
     recorder = ImportRecorder()
-    with recorder if request.source.kind == "python" else contextlib.nullcontext():
+    with (
+        recorder
+        if request.source.kind == "python" or any(r.file for r in request.rewrites)
+        else contextlib.nullcontext()
+    ):
         model = load_model(request.source, commit, recorder, job.warn)
+        if not any(entry.loss for entry in request.entries):
+            model.requires_grad_(False)
         use(model, model.complete(request) if isinstance(model, SavedProgram) else request)
     files = {os.path.relpath(path, root) if root else str(path): digest for path, digest in recorder.files.items()}
     return Found(dict(sorted(files.items())), tuple(recorder.distributions()))

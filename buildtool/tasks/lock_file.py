@@ -143,7 +143,7 @@ def _settings(planner: Planner) -> dict[str, Any]:
     settings = recipe.export_settings() | {
         **{f"dims.{name}.tune": sizes for name, sizes in recipe.tune.items()},
         "version": recipe.version,
-        "precision": recipe.precision,
+        **recipe.lowering_settings(),
         "target.threads": recipe.threads,
         "autotune": recipe.autotune,
         "package.alignment": recipe.alignment,

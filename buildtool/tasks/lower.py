@@ -11,11 +11,12 @@ from buildtool.tasks.task import Call, Job, Task
 
 
 def plan_lower(planner: Planner, export: Task) -> Task:
+    recipe = planner.recipe
     return planner.task(
         "lower",
         "lower",
-        Call(_lower, (LowerOptions(planner.target, planner.recipe.precision),)),
-        settings={"target": planner.target.name, "precision": planner.recipe.precision},
+        Call(_lower, (planner.lower_options,)),
+        settings={"target": planner.target.name} | recipe.lowering_settings(),
         tools=planner.tools.own("compiler"),
         made={"graph.json": export},
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from buildtool.compiler.frontend.request import ExportRequest
+from buildtool.compiler.precision import Precision
 from buildtool.errors import Error
 from buildtool.package import accuracy, contents, manifest
 from buildtool.package.contents import Identity
@@ -61,16 +62,17 @@ def plan_package(planner: Planner, export: Task, lower: Task, autotune: Task, fo
     if recipe.export.source.uses_hub:
         made["commit"] = export.needs[0]
     # Measured even where the library cannot run, so that `buildtool verify` has its limits on a machine where it can.
-    if not (recipe.skip_verify or _rests_on_lock(planner) or accuracy.is_fp32(recipe.precision, planner.target)):
-        settings, cases = {"precision": recipe.precision}, {"reference.safetensors": export}
-        made["errors.json"] = model_task(planner, "eager-error", "package", _measure_eager, settings, cases)
+    if not (recipe.skip_verify or _rests_on_lock(planner) or _is_fp32(planner)):
+        call = model_call(recipe, _measure_eager, recipe.precision)
+        settings, cases = recipe.precision.settings(), {"reference.safetensors": export}
+        made["errors.json"] = model_task(planner, "eager-error", "package", call, settings, cases)
     publish = planner.task(
         "publish",
         "package",
         partial(_publish, planner, made),
         settings={
             "version": recipe.version,
-            "precision": recipe.precision,
+            **recipe.precision.settings(),
             "target": planner.target.name,
             "target.threads": recipe.threads,
             "package.alignment": recipe.alignment,
@@ -95,12 +97,17 @@ def tools_of_package(planner: Planner) -> dict[str, str]:
 
 def identity_of(planner: Planner) -> Identity:
     recipe = planner.recipe
-    return Identity(recipe.name, recipe.version, planner.target.name, recipe.precision, recipe.variant)
+    return Identity(recipe.name, recipe.version, planner.target.name, recipe.precision.default, recipe.variant)
 
 
 def published_paths(planner: Planner) -> dict[str, Path]:
     """By format, the folder first."""
     return {form: planner.output_folder / identity_of(planner).path_as(form) for form in planner.recipe.formats}
+
+
+def _is_fp32(planner: Planner) -> bool:
+    precision = planner.recipe.precision
+    return all(accuracy.is_fp32(each, planner.target) for each in (*precision.used, precision.output or "fp32"))
 
 
 def _why_no_gate(planner: Planner) -> str | None:
@@ -130,7 +137,6 @@ def _publish(planner: Planner, made: dict[str, Task], run: Run) -> Found:
     contents.assemble(folder, identity, {role: part[name] for role, name in _PARTS.items()})
     description = json.loads(part["description.json"].read_bytes())
     eager = json.loads(part["errors.json"].read_bytes()) if "errors.json" in part else None
-    is_fp32 = accuracy.is_fp32(recipe.precision, planner.target)
     fields = manifest.compose(
         identity,
         folder,
@@ -139,7 +145,7 @@ def _publish(planner: Planner, made: dict[str, Task], run: Run) -> Found:
         source=_provenance(planner) | {"commit": part["commit"].read_text() if "commit" in part else None},
         built_with=tools_of_package(planner),
         alignment=recipe.alignment,
-        accuracy=accuracy.limits(description["entries"], {} if is_fp32 else eager, recipe.tolerance),
+        accuracy=accuracy.limits(description["entries"], {} if _is_fp32(planner) else eager, recipe.tolerance),
     )
     manifest.write(folder, fields)  # the gate loads the package as a user would
     fields["accuracy"] = _gate(planner, folder, fields, run)
@@ -172,18 +178,14 @@ def _gate(planner: Planner, folder: Path, fields: dict[str, Any], run: Run) -> d
         return limits | {"note": why_not}
 
     errors = run.call(Call(_run_cases, (folder,)))
-    if (
-        accuracy.is_fp32(recipe.precision, planner.target)
-        and recipe.tolerance is None
-        and accuracy.exceeds_floor(errors)
-    ):
-        run.call(model_call(recipe, _measure_eager, "fp32"))
+    if _is_fp32(planner) and recipe.tolerance is None and accuracy.exceeds_floor(errors):
+        run.call(model_call(recipe, _measure_eager, Precision()))
         limits = accuracy.limits(fields["entries"], json.loads((run.out / "errors.json").read_bytes()), None)
     verdict = accuracy.judge(limits, errors)
     if not verdict["verified"]:
-        explanation = accuracy.explain_failure(verdict, recipe.precision)
+        explanation = accuracy.explain_failure(verdict, recipe.precision.default)
         raise Error(f"the accuracy gate failed, so nothing was published:\n{explanation}")
-    for warning in accuracy.warnings(verdict, recipe.precision):
+    for warning in accuracy.warnings(verdict, recipe.precision.default):
         run.warn(warning)
     return verdict
 
@@ -213,26 +215,28 @@ def _link(job: Job, name: str, version: str, threads: int | None, alignment: int
 
 
 def _memory_plan(entry: Entry, sizes: dict[str, int]) -> list[dict[str, Any]]:
+    from buildtool.compiler.ir.ranges import largest
+
     lives: dict[str, list[int]] = {}
     for position, launch in enumerate(entry.launches):
         for name in launch.arguments:
             lives.setdefault(name, [position, position])[1] = position
     return [
         {
-            "max_bytes": max(entry.buffer[name].bytes.at(sizes) for name in slot),
+            "max_bytes": max(largest(entry.buffer[name].bytes, entry.limits).at(sizes) for name in slot),
             "lives": sorted(lives[name] for name in slot if name in lives),
         }
         for slot in entry.slots
     ]
 
 
-def _measure_eager(job: Job, request: ExportRequest, root: Path | None, precision: str) -> Found:
+def _measure_eager(job: Job, request: ExportRequest, root: Path | None, precision: Precision) -> Found:
     from buildtool.compiler.frontend.eager_error import eager_errors
     from buildtool.reference import read_cases
 
     def measure(model: Any, whole: ExportRequest) -> None:
         cases = read_cases(job.inputs["export:reference.safetensors"])
-        errors = eager_errors(model, whole.entries, cases, precision, job.progress)
+        errors = eager_errors(model, whole, cases, precision, job.progress)
         (job.out / "errors.json").write_text(json.dumps(errors))
 
     return with_model(job, request, root, measure)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from buildtool.compiler.options import LowerOptions
 from buildtool.recipe import Recipe
 from buildtool.targets import GpuTarget, Target
 from buildtool.tasks.digests import digest_of
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from buildtool.tasks.lock_file import LockedPackage
 
 # The parts of a recipe on which a stage's tasks can depend. Other axes of a matrix do not get them another folder.
-_MODEL_FIELDS = ("model", "dims", "inputs", "outputs", "entries", "samples")
+_MODEL_FIELDS = ("model", "dims", "inputs", "outputs", "entries", "samples", "operators", "passes", "gradients")
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Planner:
     @property
     def label(self) -> str:
         return f"{self.recipe.name}-{self.recipe.version}/{self.target.name}/{self.recipe.variant}"
+
+    @property
+    def lower_options(self) -> LowerOptions:
+        return LowerOptions(self.target, self.recipe.precision, self.recipe.disabled_passes, self.recipe.folding)
 
     def compiler_tools(self, *, c: bool) -> dict[str, str]:
         """The tools that turn kernels into machine code."""

@@ -25,7 +25,7 @@ class Job:
     warn: Callable[[str], None]
 
     def workshop(self, cc: tuple[str, ...]) -> Workshop:
-        return Workshop(self.cache, cc, self.parallelism, self.progress)
+        return Workshop(self.cache, cc, self.parallelism, self.progress, self.warn)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,14 @@ from buildtool.recipe.fields import default_compiler
 SOURCE = "buildtool's source"
 
 _ROOT = Path(buildtool.__file__).parent
-_FRONT_END = ("compiler/frontend/", "compiler/ir/", "archive.py", "reference.py", "tasks/export.py")
+_FRONT_END = (
+    "compiler/frontend/",
+    "compiler/ir/",
+    "compiler/precision.py",
+    "archive.py",
+    "reference.py",
+    "tasks/export.py",
+)
 _PARTS = {
     "front end": lambda file: file.startswith(_FRONT_END),
     "compiler": lambda file: file.startswith(("compiler/", "archive.py", "targets.py")) and "/frontend/" not in file,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -14,14 +15,19 @@ from buildtool import archive, host
 from buildtool.compiler import driver
 from buildtool.compiler.frontend.translate import ExportedEntry, translate
 from buildtool.compiler.ir import serialise
-from buildtool.compiler.options import Dim, Extent, LowerOptions, TensorInput, TuneOptions, Workshop
+from buildtool.compiler.options import Dim, Extent, LowerOptions, Search, TensorInput, TuneOptions, Workshop
+from buildtool.compiler.precision import Precision
 from buildtool.loader import open_model
-from buildtool.targets import GpuTarget
+from buildtool.targets import TARGETS
+
+
+def as_precision(precision):
+    return Precision(precision) if isinstance(precision, str) else precision
 
 
 def workshop():
     cache = os.environ.get("BUILDTOOL_CACHE_DIR") or Path(tempfile.gettempdir(), "buildtool-test-cache")
-    return Workshop(Path(cache), jobs=os.cpu_count())
+    return Workshop(Path(cache), jobs=os.cpu_count(), warn=logging.getLogger("buildtool").warning)
 
 
 class Flat(torch.nn.Module):
@@ -81,14 +87,34 @@ class Compiled:
         return [type(launch.kernel.body).__name__ for launch in self.program.entries[0].launches]
 
 
+def on_some_device(program, tuning):
+    """A stand-in driver, where the program's GPU is not at hand."""
+    target = TARGETS[program.target]
+    if target.device == "cpu" or (target.device == "cuda" and torch.cuda.is_available()):
+        return contextlib.nullcontext()
+    from compiler.interpreter import interpreting
+
+    return interpreting(program, tuning, workshop())
+
+
 @contextlib.contextmanager
-def compiled(captured, target="cpu", precision="fp32", disabled=(), points=(), measure=False, threads=None):
+def compiled(
+    captured,
+    target="cpu",
+    precision="fp32",
+    disabled=(),
+    points=(),
+    measure=False,
+    threads=None,
+    folding="build",
+    **search,
+):
     graph, weights = captured
     target, tools = host.resolve_target(target), workshop()
-    lowered = driver.lower(graph, LowerOptions(target, precision, frozenset(disabled)))
+    lowered = driver.lower(graph, LowerOptions(target, as_precision(precision), frozenset(disabled), folding))
     main = serialise.loads(serialise.dumps(lowered.main))
     points = tuple(tuple(point.items()) for point in points)
-    tuning = driver.autotune(main, TuneOptions(points, measure), tools)
+    tuning = driver.autotune(main, TuneOptions(points, measure, search=Search(**search)), tools)
     layout = driver.archive_layout(main, 16384)
     raw = {
         name: each.contiguous().reshape(-1).view(torch.uint8).numpy() for name, each in weights.items() if each.numel()
@@ -101,10 +127,7 @@ def compiled(captured, target="cpu", precision="fp32", disabled=(), points=(), m
         driver.link(
             main, tuning, layout, name="case", version="1.0.0", threads=None, destination=library, workshop=tools
         )
-        if isinstance(target, GpuTarget) and not torch.cuda.is_available():
-            from compiler.interpreter import interpreting
-
-            stack.enter_context(interpreting(main, tuning, tools))
+        stack.enter_context(on_some_device(main, tuning))
         yield Compiled(main, tuning, open_model(library, packed, "case", threads))
 
 

@@ -9,12 +9,13 @@ import os
 
 import numpy as np
 import torch
+from runtime import stand_in_hip
 from runtime.stand_in_driver import TensorMap, plugged_in
 
 from buildtool.compiler.backends import gpu
 from buildtool.compiler.backends.gpu.backend import GpuBackend
 from buildtool.compiler.backends.gpu.signature import Pointer, Size
-from buildtool.compiler.tuning.reference import narrowed, widened
+from buildtool.compiler.tuning.evaluation import narrowed, widened
 from buildtool.targets import TARGETS
 
 
@@ -51,15 +52,19 @@ def device_functions():
             TensorHandle(np.ascontiguousarray(array), dtype), x.type.with_element_ty(dtype) if x.shape else dtype
         )
 
+    names = {tl.bfloat16: "bfloat16", tl.float8e4nv: "float8_e4m3fn", tl.float8e4b8: "float8_e4m3fnuz"}
+
     def widen(x):
-        return (
-            like(x, widened(x.handle.data, "bfloat16").astype(np.float32), tl.float32)
-            if x.dtype.is_bf16()
-            else x.to(tl.float32)
-        )
+        if x.dtype not in names:
+            return x.to(tl.float32)
+        return like(x, widened(x.handle.data, names[x.dtype]).astype(np.float32), tl.float32)
 
     def narrow(x, dtype):
-        return like(x, narrowed(x.handle.data, "bfloat16"), dtype) if dtype.is_bf16() else x.to(dtype)
+        return like(x, narrowed(x.handle.data, names[dtype]), dtype) if dtype in names else x.to(dtype)
+
+    def load(pointer, mask):
+        pointer, mask = tl.broadcast(pointer, mask)
+        return tl.load(pointer, mask, other=None if pointer.dtype.element_ty.is_fp8() else 0)
 
     def dot(left, right, sums, precision):
         if sums.dtype.is_int():
@@ -85,7 +90,7 @@ def device_functions():
             return function
 
     device = load_module("device_for_the_interpreter", os.path.join(gpu.__path__[0], "device.py"))
-    vars(device).update(widen=widen, narrow=narrow, dot=dot, libdevice=Libdevice())
+    vars(device).update(load=load, widen=widen, narrow=narrow, dot=dot, libdevice=Libdevice())
     vars(device).update(follow_predecessor=lambda: None, prefetch=lambda *_: None)
     vars(device).update(across_max=across(np.maximum), across_min=across(np.minimum), across_mul=across(np.multiply))
     return device
@@ -124,7 +129,7 @@ def arguments_of(source, pointers):
     for argument in source.arguments:
         if isinstance(argument, Pointer):
             address = ctypes.c_uint64.from_address(next(pointers)).value
-            assert address % argument.divisor == 0 or argument.dtype == "int32"
+            assert address % argument.divisor == 0
             kind = tl.str_to_ty(argument.triton_type, None)
             yield tl.tensor(TensorHandle(np.array([address], np.uint64), kind), kind)
         elif isinstance(argument, Size):
@@ -150,5 +155,9 @@ def interpreting(program, tuning, workshop):
         with np.errstate(all="ignore"):
             interpreted(str(binary.path.with_suffix(".py")), name)[(blocks,)](*arguments_of(binary.source, pointers))
 
-    with plugged_in(launch, lambda name: binaries[name].widths, target.capability) as driver:
+    if target.is_amd:
+        plugged = stand_in_hip.plugged_in(launch, target.name)
+    else:
+        plugged = plugged_in(launch, lambda name: binaries[name].widths, target.capability)
+    with plugged as driver:
         yield driver

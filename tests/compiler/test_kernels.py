@@ -14,6 +14,7 @@ from buildtool.compiler.backends.gpu.product_model import ProductModel
 from buildtool.compiler.ir.kernel import Contraction
 from buildtool.compiler.ir.program import Choice, Tuning
 from buildtool.compiler.options import LowerOptions, TuneOptions
+from buildtool.compiler.precision import Precision
 from buildtool.targets import TARGETS, GpuTarget
 from compiler.harness import (
     assert_as_good_as_eager,
@@ -155,6 +156,7 @@ def test_every_kind_of_gpu_product_is_right_far_from_its_size(kind, precision, s
                 products = ProductModel(kernel, kernel.body, sizes, TARGETS[main.target])
                 space = sorted(products.space(), key=products.cost)
                 best = tuple(max(space, key=lambda each: [feature(each, name) for name in features]).items())
+                best += (("group_rows", 3),)
             chosen.append(Choice(kernel.digest, (best,)))
         return Tuning((tuple(sizes.items()),), tuple(chosen), False)
 
@@ -219,7 +221,7 @@ def test_every_gpu_target_links_without_a_gpu(target, tmp_path):
             return functional.scaled_dot_product_attention(self.project(x), x, x)
 
     graph, _ = capture(Block(), [torch.randn(8, 2, 1024, 64, dtype=torch.float32)])
-    main = driver.lower(graph, LowerOptions(TARGETS[target], "bf16")).main
+    main = driver.lower(graph, LowerOptions(TARGETS[target], Precision("bf16"))).main
     tuning = driver.autotune(main, TuneOptions((), False), workshop())
     identity = {"name": "block", "version": "1.0.0", "threads": None, "destination": tmp_path / "block.so"}
     driver.link(main, tuning, driver.archive_layout(main, 4096), **identity, workshop=workshop())

@@ -33,7 +33,9 @@ def run_example(project, target, precision, cc, emulator):
     package = Path(project.package()).resolve()
     subprocess.run([cc, EXAMPLE, f"-I{package}/include", f"-L{package}", "-lscorer", "-o", "score"], check=True)
     command = [*emulator, "./score", package / "scorer.weights.safetensors"]
-    return package, subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": package}, capture_output=True, text=True)
+    return package, subprocess.run(
+        command, env=os.environ | {"LD_LIBRARY_PATH": package}, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize(

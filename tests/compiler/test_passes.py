@@ -11,7 +11,8 @@ from buildtool import Error, host
 from buildtool.compiler import driver
 from buildtool.compiler.backends.host import arena_bytes
 from buildtool.compiler.ir.kernel import Attention
-from buildtool.compiler.options import LowerOptions
+from buildtool.compiler.options import OPTIONAL_PASSES, LowerOptions
+from buildtool.compiler.precision import Precision
 from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, perturbed
 
 
@@ -60,7 +61,7 @@ def captured(layers=2):
 
 
 def lowered(graph, precision="fp32"):
-    return driver.lower(graph[0], LowerOptions(host.resolve_target("cpu"), precision)).main
+    return driver.lower(graph[0], LowerOptions(host.resolve_target("cpu"), Precision(precision))).main
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
@@ -89,9 +90,7 @@ def test_more_layers_need_no_more_kernels_or_arena():
     assert arena_bytes(few.entries[0], {"batch": 1, "seq": 8}) < arena_bytes(few.entries[0], sizes) / 16
 
 
-@pytest.mark.parametrize(
-    "disabled", [*((name,) for name in driver.OPTIONAL_PASSES), driver.OPTIONAL_PASSES], ids="+".join
-)
+@pytest.mark.parametrize("disabled", [*((name,) for name in OPTIONAL_PASSES), OPTIONAL_PASSES], ids="+".join)
 def test_any_pass_can_be_switched_off(disabled):
     model, graph = captured()
     with compiled(graph, disabled=disabled) as library:
@@ -99,7 +98,7 @@ def test_any_pass_can_be_switched_off(disabled):
         assert_matches(library(*inputs), eager(model, *inputs))
 
 
-@pytest.mark.parametrize("disabled", [(), driver.OPTIONAL_PASSES], ids=["fused", "unfused"])
+@pytest.mark.parametrize("disabled", [(), OPTIONAL_PASSES], ids=["fused", "unfused"])
 def test_a_mask_at_the_float32_limit_survives_sixteen_bits(disabled):
     model, graph = captured()
     with compiled(graph, precision="bf16", disabled=disabled) as library:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from compiler.harness import assert_matches, capture, compiled, eager
 
-from buildtool.compiler import driver
+from buildtool.compiler.options import OPTIONAL_PASSES
 from operators.random_graphs import RandomGraph
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_GRAPHS", "0:4").split(":")))
@@ -20,7 +20,7 @@ def test_fused_unfused_and_eager_agree(seed):
         captured, trials = capture(model, model.examples, model.dynamic, model.dims), model.trials()
     except torch._dynamo.exc.UserError:
         pytest.skip("torch.export cannot give this model one graph for every size")
-    builds = [("cpu", ()), ("cpu", driver.OPTIONAL_PASSES), *[("sm_90", ())] * (seed % 4 == 0)]
+    builds = [("cpu", ()), ("cpu", OPTIONAL_PASSES), *[("sm_90", ())] * (seed % 4 == 0)]
     for target, disabled in builds:
         with compiled(captured, target, disabled=disabled) as library:
             for inputs in trials:

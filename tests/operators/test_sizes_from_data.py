@@ -4,7 +4,7 @@ import pytest
 import torch
 from compiler.harness import assert_matches, eager, perturbed
 
-from buildtool.compiler import driver
+from buildtool.compiler.options import OPTIONAL_PASSES
 from buildtool.errors import Error
 from operators.checking import Function, built, check, randint, randn
 
@@ -125,7 +125,7 @@ class Branches(torch.nn.Module):
         return self.layer(x) + first, second
 
 
-@pytest.mark.parametrize(("target", "disabled"), [("cpu", ()), ("cpu", driver.OPTIONAL_PASSES), ("sm_90", ())])
+@pytest.mark.parametrize(("target", "disabled"), [("cpu", ()), ("cpu", OPTIONAL_PASSES), ("sm_90", ())])
 def test_cond_runs_one_branch(target, disabled):
     good, bad = torch.tensor([1, 7]), torch.tensor([1, 8])
     calls = [[randn(5, 8) + 3, good], [randn(5, 8) - 3, bad], [randn(2, 8) - 3, good], [randn(1, 8) + 3, good]]

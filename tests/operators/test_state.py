@@ -4,8 +4,8 @@ import pytest
 import torch
 from compiler.harness import assert_matches, capture, eager
 
-from buildtool.compiler import driver
 from buildtool.compiler.ir.index import product
+from buildtool.compiler.options import OPTIONAL_PASSES
 from buildtool.errors import CompileError
 from operators.checking import Function, built, check, randn
 
@@ -36,7 +36,7 @@ class Counters(torch.nn.Module):
         return before, self.total, self.calls * x, self.first, self.line, self.square
 
 
-@pytest.mark.parametrize(("target", "disabled"), [("cpu", ()), ("cpu", driver.OPTIONAL_PASSES), ("sm_90", ())])
+@pytest.mark.parametrize(("target", "disabled"), [("cpu", ()), ("cpu", OPTIONAL_PASSES), ("sm_90", ())])
 def test_buffers_are_read_and_written_at_overlapping_places(target, disabled):
     calls = [[randn(size, 4)] for size in (3, 1, 5, 2)]
     check(Counters(), *calls, target=target, dynamic=[{0: "n"}], dims={"n": (1, 8)}, disabled=disabled)

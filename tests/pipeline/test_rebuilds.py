@@ -105,6 +105,7 @@ def test_a_changed_layer_is_the_only_one_tuned_and_compiled_again(project):
         return kernels, {json.loads(file.read_text())["kernel"] for file in tuned}, compiled
 
     project.set(autotune=None, model={"python": "model.py:Net", "args": {"width": 53}})
+    project.set(dims={"batch": {"max": 300, "tune": [300]}})  # enough rows for any CPU to have a choice of blocks
     project.edit("model.py", "width, 3", "width, 67")
     kernels, tuned, compiled = newly_cached()
     assert len(kernels) == 2

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from buildtool.compiler.options import Dim, Extent
+from buildtool.compiler.options import OPTIONAL_PASSES, REWRITES, Dim, Extent
 from buildtool.errors import RecipeError
-from buildtool.recipe import read_recipes, unsupported
+from buildtool.recipe import read_recipes
 from buildtool.recipe.shapes import parse_extent
 from buildtool.schema import load_schema
 from buildtool.targets import TARGETS
@@ -144,13 +144,8 @@ def test_all_mistakes_are_reported_at_once_without_torch(project):
     assert not (project.folder / ".buildtool").exists()
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [f"{field}=[1]" for field in unsupported.FIELDS]
-    + [f"{field}={value}" for field, values in unsupported.VALUES.items() for value in values],
-)
-def test_what_is_not_built_yet_is_refused_by_name(project, setting):
-    (line,) = mistakes(project, CLEAN, setting).splitlines()
+def test_what_is_not_built_yet_is_refused_by_name(project):
+    (line,) = mistakes(project, CLEAN, "target.libraries=[cublaslt]").splitlines()
     assert "is not supported yet" in line
 
 
@@ -271,7 +266,6 @@ def test_schemas_are_valid_and_describe_every_field(name):
 
 def test_the_schema_knows_exactly_the_targets_that_exist():
     assert load_schema("recipe")["$defs"]["arch"]["enum"] == ["cpu", "cuda", *TARGETS]
-    assert not TARGETS.keys() & set(unsupported.VALUES["target.arch"])
 
 
 def test_the_manual_covers_every_field_and_its_examples_are_valid(project):
@@ -280,8 +274,9 @@ def test_the_manual_covers_every_field_and_its_examples_are_valid(project):
     fields = [*dict(_described_fields(schema)), *dict(_described_fields(schema["$defs"]["inputs"], "inputs."))]
     documented = {name.replace(".*", "") for name in re.findall(r"`([\w.*]+)`", manual)}
     documented |= {name.partition(".")[0] for name in documented}
-    assert [field for field in fields if field not in documented] == []
-    assert [field for field in unsupported.FIELDS if field not in documented] == []
+    in_tables = ("precision.overrides.", "autotune.candidates.", "passes.presets.")
+    names = [field.rpartition(".")[2] if field.startswith(in_tables) else field for field in fields]
+    assert [name for name in (*names, *OPTIONAL_PASSES, *REWRITES) if name not in documented] == []
     examples = re.findall(r"```yaml\n(name:.*?)```", manual, re.DOTALL)
     assert examples
     for example in examples:

@@ -53,7 +53,7 @@ def test_the_header_is_also_cpp(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_clang_has_no_warnings():
-    files = [*{*runtime.sources(gpu=False), *runtime.sources(gpu=True)}, runtime.EXPORTS]
+    files = [*{file for device in ("cpu", "cuda", "hip") for file in runtime.sources(device)}, runtime.EXPORTS]
     result = subprocess.run(["clang", *toy.FLAGS, *toy.program_flags(), "-fsyntax-only", *files], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
 

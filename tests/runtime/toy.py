@@ -94,7 +94,7 @@ class Builder:
         program = [HERE / "toy_program.c", runtime.EXPORTS, *program_flags(name, layout)]
         if gpu:
             program.append(f"-DTOY_GPU={90 if gpu is True else gpu}")
-        objects = self.objects(runtime.sources(bool(gpu)))
+        objects = self.objects(runtime.sources("cuda" if gpu else "cpu"))
         subprocess.run([*self.command, *program, *objects, *arguments, "-o", output, *LIBRARIES], check=True)
         return output
 

@@ -10,7 +10,7 @@ C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double", "float16"
 
 
 def c_type(dtype: str) -> str:
-    return C_TYPES.get(dtype, f"{dtype}_t")
+    return "uint8_t" if dtype.startswith("float8") else C_TYPES.get(dtype, f"{dtype}_t")
 
 
 def c_string(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from buildtool.archive import Layout
@@ -11,6 +12,7 @@ from buildtool.compiler.backends.emitter import indented
 from buildtool.compiler.backends.interface import DeviceCode
 from buildtool.compiler.backends.steps import step_lines
 from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import GENERATOR
 from buildtool.compiler.ir.index import Index, Symbol
 from buildtool.compiler.ir.program import Bind, Buffer, Enter, Entry, Port, Program, Tuning
 from buildtool.compiler.ir.ranges import largest
@@ -21,17 +23,26 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 
 def program_source(
-    program: Program, tuning: Tuning, target: Target, layout: Layout, code: DeviceCode, threads: int | None
+    program: Program,
+    tuning: Tuning,
+    target: Target,
+    layout: Layout,
+    packed: Layout,
+    code: DeviceCode,
+    threads: int | None,
+    debug: bool,
 ) -> str:
+    """`layout` is the archive's, and `packed` that of the weights which the kernels read."""
     lines = ['#include "program.h"', '#include "scalar.h"', "", *foreign.declarations(program), *code.declarations, ""]
+    lines += ['__attribute__((visibility("default"))) bt_debugger bt_the_debugger;', ""] * debug
     state, state_bytes = state_offsets(program)
-    places = {name: f"(void *)(frame->weights + {entry.offset})" for name, entry in layout.entries.items()}
+    places = {name: f"(void *)(frame->weights + {entry.offset})" for name, entry in packed.entries.items()}
     places |= {name: f"(void *)(frame->state + {offset})" for name, offset in state.items()}
     places |= {flag.buffer: f"frame->flags + {number}" for number, flag in enumerate(program.flags)}
     entries = []
     for number, entry in enumerate(program.entries):
-        lines += entry_functions(program, entry, number, tuning, places, isinstance(target, CpuTarget))
-        entries.append(_entry_record(program, entry, number))
+        lines += entry_functions(program, entry, number, tuning, places, isinstance(target, CpuTarget), debug)
+        entries.append(_entry_record(program, entry, number, debug))
 
     features = target.features if isinstance(target, CpuTarget) else ()
     archived = layout.entries
@@ -54,8 +65,9 @@ def program_source(
         **_table(
             "state_tensor",
             "state_tensors",
-            [_record(archived[n].offset, at, archived[n].nbytes) for n, at in state.items()],
+            [_record(packed.entries[n].offset, at, packed.entries[n].nbytes) for n, at in state.items()],
         ),
+        "seed_end": state[GENERATOR] + 8 if GENERATOR in state else 0,
         **code.program_fields,
     }
     assignments = (f".{name} = {value}," for name, value in fields.items())
@@ -71,8 +83,14 @@ def state_offsets(program: Program) -> tuple[dict[str, int], int]:
     return offsets, end
 
 
+def slot_offsets(entry: Entry, sizes: Mapping[str, int]) -> list[int]:
+    """Where each slot begins, and then where the last ends."""
+    lengths = (_aligned(max(most_bytes(entry, name).at(sizes) for name in slot)) for slot in entry.slots)
+    return [0, *itertools.accumulate(lengths)]
+
+
 def arena_bytes(entry: Entry, sizes: Mapping[str, int]) -> int:
-    return sum(_aligned(max(most_bytes(entry, name).at(sizes) for name in slot)) for slot in entry.slots)
+    return slot_offsets(entry, sizes)[-1]
 
 
 def most_bytes(entry: Entry, buffer: str) -> Index:
@@ -91,7 +109,7 @@ def _aligned(size: int) -> int:
 
 
 def entry_functions(
-    program: Program, entry: Entry, number: int, tuning: Tuning, places: Mapping[str, str], on_cpu: bool
+    program: Program, entry: Entry, number: int, tuning: Tuning, places: Mapping[str, str], on_cpu: bool, debug: bool
 ) -> list[str]:
     sizes = [f"const int64_t {size_name(dim)} = sizes[{at}];" for at, dim in enumerate(program.dims)]
     plan = ["slots[0] = 0;"]
@@ -108,7 +126,7 @@ def entry_functions(
     local |= {port.buffer: f"frame->inputs[{at}]" for at, port in enumerate(entry.inputs)}
     local |= {port.buffer: f"frame->outputs[{at}]" for at, port in enumerate(entry.outputs)}
     run = ["int64_t *sizes = frame->sizes;", *sizes, *planned, *_nearest_point(entry, tuning), "int status = 0;"]
-    run += step_lines(program, entry, {**places, **local}, on_cpu)
+    run += step_lines(program, entry, {**places, **local}, on_cpu, debug)
     run += [f"{place} = {c_index(extent)};" for extent, place in found.items()]
     return [
         *_function(f"void plan_{number}(const int64_t *sizes, int64_t *slots)", [*sizes, *plan]),
@@ -147,13 +165,8 @@ def _dims_of(entry: Entry) -> set[Symbol]:
     return {symbol for port in entry.inputs for extent in entry.buffer[port.buffer].shape for symbol in extent.symbols}
 
 
-def _entry_record(program: Program, entry: Entry, number: int) -> str:
-    written = {
-        buffer
-        for launch in entry.launches
-        for parameter, buffer in zip(launch.kernel.parameters, launch.arguments, strict=True)
-        if parameter.written
-    }
+def _entry_record(program: Program, entry: Entry, number: int, debug: bool) -> str:
+    written = {buffer for launch in entry.launches for buffer in launch.written}
 
     def specs(ports: Sequence[Port]) -> str:
         records = [_tensor_record(program, port, entry.buffer[port.buffer], port.buffer in written) for port in ports]
@@ -169,7 +182,7 @@ def _entry_record(program: Program, entry: Entry, number: int) -> str:
         specs(entry.outputs),
         len(entry.launches),
         names,
-        int(any(isinstance(step, Bind | Enter) for step in entry.steps)),
+        int(debug or any(isinstance(step, Bind | Enter) for step in entry.steps)),
         *functions,
     )
 

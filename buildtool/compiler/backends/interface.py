@@ -30,6 +30,7 @@ class DeviceCode:
 
     units: list[Unit] = field(default_factory=list)
     declarations: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # the kernels that `units` hold only compiled, by file name
     program_fields: dict[str, object] = field(default_factory=dict)
 
 
@@ -48,8 +49,17 @@ class Bench(Protocol):
 class Backend(Protocol):
     bench: str  # `module:class` of a Bench, which is given `threads`
 
-    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], most: int) -> list[Configuration]:
-        """The legal configurations that are worth timing, the most promising first."""
+    def candidates(
+        self, kernel: Kernel, sizes: Mapping[str, int], most: int, wide: bool = False
+    ) -> list[Configuration]:
+        """The configurations that are worth timing, the most promising first. `wide` ranks a larger space."""
+
+    def variations(self, configuration: Configuration) -> list[Configuration]:
+        """Others that differ only in what the cost model knows nothing about."""
+
+    def can_score(self, kernel: Kernel, configuration: Configuration) -> bool: ...
+
+    def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None: ...
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
         """Why each cannot be built, where only compiling it can tell."""

@@ -9,9 +9,14 @@ from buildtool.compiler.backends.foreign import call_text
 from buildtool.compiler.ir.program import Assert, Bind, Enter, Entry, Invoke, Launch, Program
 
 
-def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu: bool) -> list[str]:
+def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu: bool, debug: bool) -> list[str]:
     """`places` gives each buffer's address. A failed check returns 1 + its number."""
     failures = {flag.buffer: number for number, flag in enumerate(program.flags, 1)}
+    if debug:
+        hooked = {
+            each.name: f"bt_the_debugger.place({at}, {places[each.name]})" for at, each in enumerate(entry.buffers)
+        }
+        places = {**places, **hooked}
     lines = [f"int64_t {size_name(symbol)} = 0;" for symbol in entry.limits]
     flags_inside: list[dict[str, None]] = []  # for each open region
     launched = 0
@@ -24,7 +29,8 @@ def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu
 
     for step in entry.steps:
         if isinstance(step, Launch):
-            emit(_launch(program, entry, step, launched, places, on_cpu))
+            launch = _launch(program, entry, step, launched, places, on_cpu)
+            emit(*_reported(launch, launched, on_cpu) if debug else [launch])
             launched += 1
             for flags in flags_inside:
                 flags.update(dict.fromkeys(name for name in step.arguments if name in failures))
@@ -32,6 +38,7 @@ def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu
             size = size_name(step.symbol)
             outside = f"{size} < {step.symbol.low} || {size} > {c_index(step.limit)}"
             emit(read(size, step.buffer), f"if ({outside}) return {failures[step.flag]};")
+            emit(*[f"bt_the_debugger.bound({list(entry.limits).index(step.symbol)}, {size});"] * debug)
         elif isinstance(step, Assert):
             emit(f"if ({c_index(step.margin)} < 0) return {failures[step.flag]};")
         elif isinstance(step, Invoke):
@@ -49,6 +56,11 @@ def step_lines(program: Program, entry: Entry, places: Mapping[str, str], on_cpu
             flags_inside.pop()
             emit("}")
     return lines
+
+
+def _reported(launch: str, number: int, on_cpu: bool) -> list[str]:
+    wait = [] if on_cpu else ["if ((status = bt_read(frame, &(char){0}, frame->arena, 1))) return status;"]
+    return [f"bt_the_debugger.launching({number});", launch, *wait, f"bt_the_debugger.launched({number});"]
 
 
 def _launch(program: Program, entry: Entry, launch: Launch, at: int, places: Mapping[str, str], on_cpu: bool) -> str:

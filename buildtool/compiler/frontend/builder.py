@@ -160,6 +160,7 @@ class Builder:
     def __init__(self, prefix: str, size_numbers: Iterator[int] | None = None) -> None:
         self.nodes: dict[str, Node] = {}
         self.call = Call()
+        self.draws = 0  # of random numbers
         self._prefix, self._size_numbers = prefix, size_numbers or itertools.count()
         self._open_reductions = 0
         self._in_regions: set[str] = set()
@@ -283,8 +284,10 @@ class Builder:
 
     def region(self, condition: Tensor, body: Callable[[], Sequence[tuple[Tensor, Tensor]]], repeats: bool) -> None:
         """Runs what `body` builds if, or while, a variable is true. `body` pairs variables with their new values."""
-        start, call = len(self.nodes), self.call
+        start, call, draws = len(self.nodes), self.call, self.draws
         assignments = tuple(Result(_name_of(old), old.dtype, new.formula) for old, new in body() if new != old)
+        if self.draws > draws:
+            raise Unsupported("random numbers inside it")
         made = [node for name, node in list(self.nodes.items())[start:] if name not in self._in_regions]
         nodes = tuple(node for node in made if not isinstance(node.operation, Source))
         self._in_regions.update(node.name for node in nodes)

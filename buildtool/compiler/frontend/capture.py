@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
 
 from buildtool.compiler.frontend.blame import blamed_on_model, summary
 from buildtool.compiler.frontend.calling import FlatEntry
-from buildtool.compiler.frontend.eager import EagerModel, to_numpy, to_torch
+from buildtool.compiler.frontend.eager import EagerModel, to_numpy, to_torch, trained_parameters
 from buildtool.compiler.frontend.examples import Sizes, dims_of, generated_inputs, size_of, small_sizes, spelled
+from buildtool.compiler.frontend.graph_running import GraphRunner
 from buildtool.compiler.frontend.guards import Guard, GuardRecorder
 from buildtool.compiler.frontend.reassignment import reassignments_in_place
 from buildtool.compiler.frontend.request import EntryRequest
 from buildtool.compiler.frontend.translate import ExportedEntry
+from buildtool.compiler.frontend.triton_kernels import intercepted_launches
 from buildtool.compiler.options import Dim, Extent
 from buildtool.errors import CompileError, Error
 from buildtool.reference import relative_error
@@ -26,7 +27,6 @@ _ADVICE = (
     "or give each branch its own entry under `entries`, with its own dims."
 )
 _SAME_RESULT = 1e-4
-_ASSERTS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size", "_assert_tensor_metadata")
 
 
 def capture(model: EagerModel, entry: EntryRequest, all_dims: Sequence[Dim]) -> ExportedEntry:
@@ -34,10 +34,11 @@ def capture(model: EagerModel, entry: EntryRequest, all_dims: Sequence[Dim]) -> 
     sizes = small_sizes(dims)
     # Eager goes first: its errors are far clearer than the same ones under tracing, and lazy modules get built.
     output_names = tuple(_run_eager(model, entry, sizes))
+    loss = entry.loss if entry.loss in output_names else None
 
     recorder = GuardRecorder(entry.tensors)
     try:
-        with torch.no_grad():
+        with torch.set_grad_enabled(bool(loss)), intercepted_launches():
             program = torch.export.export(
                 _RecordedEntry(model.entries[entry.name], recorder),
                 tuple(_inputs(entry, sizes).values()),
@@ -66,7 +67,7 @@ def capture(model: EagerModel, entry: EntryRequest, all_dims: Sequence[Dim]) -> 
                 f"the model takes another path at {spelled(trial)} than at {spelled(sizes)}: {difference}. "
                 f"Look for a test such as `x.shape[1] > 1`, or a squeeze() without an axis.\n{_ADVICE}"
             )
-    return ExportedEntry(entry.name, program, entry.tensors, output_names)
+    return ExportedEntry(entry.name, program, entry.tensors, output_names, loss, trained_parameters(model.model))
 
 
 class _RecordedEntry(FlatEntry):
@@ -89,7 +90,9 @@ def _inputs(entry: EntryRequest, sizes: Sizes) -> dict[str, torch.Tensor]:
 
 def _run_eager(model: EagerModel, entry: EntryRequest, sizes: Sizes) -> dict[str, Any]:
     with blamed_on_model(f"the model fails in eager at {spelled(sizes)} (check 'dims' and the inputs' 'range')"):
-        results = {name: value.copy() for name, value in model.run(entry.name, _inputs(entry, sizes)).items()}
+        results = {
+            name: value.copy() for name, value in model.run(entry.name, _inputs(entry, sizes), gradients=False).items()
+        }
     model.reset()
     return results
 
@@ -138,9 +141,13 @@ def _difference(program: Any, model: EagerModel, entry: EntryRequest, sizes: Siz
     expected = _run_eager(model, entry, sizes)
     torch.manual_seed(0)
     try:
-        results = _run_graph(program, list(_inputs(entry, sizes).values()))
+        with torch.no_grad(), intercepted_launches():
+            found = GraphRunner(program).outputs(model.entries[entry.name], list(_inputs(entry, sizes).values()))
+        results = [(result.clone(), node.meta["val"].dim()) for result, node in found]
     except Exception as error:
         return f"the graph fails there ({str(error).splitlines()[0]})"
+    finally:
+        model.reset()
     if len(results) != len(expected):
         return "it returns other outputs"
     for (name, wanted), (result, rank) in zip(expected.items(), results, strict=True):
@@ -149,29 +156,6 @@ def _difference(program: Any, model: EagerModel, entry: EntryRequest, sizes: Siz
         if relative_error(to_numpy(result), wanted) > _SAME_RESULT:
             return f"output '{name}' differs"
     return None
-
-
-class _WithoutAsserts(torch.fx.Interpreter):
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        is_assert = getattr(target, "__name__", "").split(".")[0] in _ASSERTS
-        return None if is_assert else super().call_function(target, args, kwargs)
-
-
-@torch.no_grad()
-def _run_graph(program: Any, tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, int]]:
-    """Each output, with the rank that the graph declares for it."""
-    stored = {**program.state_dict, **program.constants}
-    arguments = []
-    for spec in program.graph_signature.input_specs:
-        value = tensors.pop(0) if spec.kind == InputKind.USER_INPUT else stored[spec.target]
-        arguments.append(value.clone() if spec.kind == InputKind.BUFFER else value)
-    results = _WithoutAsserts(program.graph_module).run(*arguments, enable_io_processing=False)
-    nodes = program.graph.output_node().args[0]
-    return [
-        (result, node.meta["val"].dim())
-        for spec, node, result in zip(program.graph_signature.output_specs, nodes, results, strict=True)
-        if spec.kind == OutputKind.USER_OUTPUT
-    ]
 
 
 def _branch_error(guard: Guard, failure: Sizes) -> CompileError:

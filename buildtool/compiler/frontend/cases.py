@@ -23,12 +23,12 @@ from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError, Error
 from buildtool.reference import SMALLEST_SAMPLE, Case, Expected, sample_of
 from buildtool.tensor_files import Tensor, read_tensors
-from buildtool.wording import shown
+from buildtool.wording import shown, suggestion
 
 _STORED_VALUES = 160_000  # over all cases and outputs, which keeps the file under 1 MB
 _LARGEST_SAMPLE = 16_384
 _VALUES_TO_POOL = 96  # fewer make the ratio of two honest errors too noisy to gate on
-_MOST_EXTRA_CASES = 12
+_MOST_EXTRA_CASES, _MOST_EXTRA_ELEMENTS = 12, 1 << 23  # the second, of inputs, bounds the time that they take
 
 
 def reference_cases(model: EagerModel, request: ExportRequest, progress: Callable[[str, int, int], None]) -> list[Case]:
@@ -46,7 +46,8 @@ def reference_cases(model: EagerModel, request: ExportRequest, progress: Callabl
         has_state |= model.reset()
     for entry in request.entries:
         sizes = small_sizes(dims_of(entry, request.dims))
-        for _ in range(_MOST_EXTRA_CASES):
+        elements = sum(math.prod(size_of(extent, sizes) for extent in tensor.shape) for tensor in entry.tensors)
+        for _ in range(min(_MOST_EXTRA_CASES, 1 + _MOST_EXTRA_ELEMENTS // max(elements, 1))):
             if _fewest_values([case for case in cases if case.entry == entry.name]) >= _VALUES_TO_POOL:
                 break
             cases.append(_with_results(model, _generated_case(entry, sizes, len(cases)), len(planned)))
@@ -55,6 +56,20 @@ def reference_cases(model: EagerModel, request: ExportRequest, progress: Callabl
         cases += _chain(model, request, len(cases))
         model.reset()
     return cases
+
+
+def chosen_case(request: ExportRequest, chosen: Sizes, file: Path | None) -> Case:
+    """Inputs for the request's one entry: a file's, or generated ones that are small where no size is chosen."""
+    if file:
+        return next(_sample_cases(file, request))
+    (entry,) = request.entries
+    dims = {dim.name: dim for dim in dims_of(entry, request.dims)}
+    for name, size in chosen.items():
+        if name not in dims:
+            raise Error(f"there is no dim '{name}'; {suggestion(name, dims, 'dims')}")
+        if size not in range(dims[name].min, dims[name].max + 1, dims[name].multiple_of):
+            raise Error(f"{name}={size} is outside 'dims'")
+    return _generated_case(entry, small_sizes([*dims.values()]) | chosen, 0)
 
 
 def _sizes_to_check(dims: Sequence[Dim]) -> list[Sizes]:

@@ -55,7 +55,7 @@ class Untranslated(Unsupported):
 
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
-    if name not in dtypes.BYTES:
+    if name not in dtypes.BYTES or name in dtypes.FP8:
         raise Unsupported(f"the dtype {name}")
     return name
 
@@ -119,7 +119,7 @@ class Dispatcher:
         old, value = target.read(), new.read()
         value = self.b.compute(value.shape, old.dtype, value) if value.dtype != old.dtype else value
         if value.shape != old.shape:  # an `out=` argument takes the result's shape
-            with self._faking():
+            with self.faking():
                 return Reference(target.traced.resize_(new.traced.shape), value)
         target.write(self.b, value)
         return target
@@ -217,16 +217,21 @@ class Dispatcher:
     def _traced(self, op: Any, arguments: Any, keywords: Any, traced: Any = UNTRACED) -> Any:
         if traced is not UNTRACED:
             return traced
-        with self._faking():
+        with self.faking():
             return op(*_fakes(arguments), **_fakes(keywords))
 
     @contextlib.contextmanager
-    def _faking(self) -> Iterator[None]:
+    def faking(self, differentiable: bool = False) -> Iterator[None]:
         had_mkldnn = torch._C._get_mkldnn_enabled()
         torch._C._set_mkldnn_enabled(False)  # or an LSTM decomposes into that library's own operator
         try:
             # Below autograd, a composite operator such as `linear` arrives whole.
-            with self.fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+            with (
+                self.fake_mode,
+                enable_python_dispatcher(),
+                torch.set_grad_enabled(differentiable),
+                contextlib.nullcontext() if differentiable else torch._C._AutoDispatchBelowAutograd(),
+            ):
                 yield
         finally:
             torch._C._set_mkldnn_enabled(had_mkldnn)
@@ -257,7 +262,7 @@ class Dispatcher:
         raise refusals[0] if refusals else Untranslated(op)
 
     def _run(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-        mode = _Translating(self)
+        mode = Translating(self)
 
         def lend(argument: Any) -> Any:
             if not isinstance(argument, Reference):
@@ -266,7 +271,7 @@ class Dispatcher:
             return argument.traced
 
         fakes, named = map_aggregate((arguments, keywords), lend)
-        with warnings.catch_warnings(), self._faking(), mode:
+        with warnings.catch_warnings(), self.faking(), mode:
             warnings.simplefilter("ignore")
             result = function(*_plain(fakes), **_plain(named))
         return map_aggregate(tuple(result) if isinstance(result, tuple) else result, mode.reference)
@@ -288,7 +293,7 @@ class Dispatcher:
             if found.storage in lent:
                 return found if fake is UNTRACED else found.viewed(fake, self._conformed(fake, found.read()), _same)
             if fake is UNTRACED:
-                with self._faking():
+                with self.faking():
                     fake = torch.empty_like(found.traced)
             value = self._fitted(fake, found.read())
             return value and Reference(fake, value)
@@ -337,10 +342,10 @@ class Dispatcher:
                 self.b.require(holds, "the operator was not compiled for these sizes")
 
 
-class _Translating(TorchDispatchMode):  # type: ignore[misc]
+class Translating(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
-        self._dispatcher = dispatcher
+        self.dispatcher = dispatcher
         self.references: dict[int, Reference] = {}
         self._alive: list[Any] = []  # so that no id is used twice
 
@@ -352,7 +357,7 @@ class _Translating(TorchDispatchMode):  # type: ignore[misc]
             if real is None:
                 raise Unsupported("these arguments: PyTorch's decomposition makes a tensor out of sight")
             self._alive.append(argument)
-            self.references[id(argument)] = Reference(argument, self._dispatcher.constant(real))
+            self.references[id(argument)] = Reference(argument, self.dispatcher.constant(real))
         return self.references[id(argument)]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -367,7 +372,7 @@ class _Translating(TorchDispatchMode):  # type: ignore[misc]
             self.references[id(result.traced)] = result
             return result.traced
 
-        results = _plain(map_aggregate(self._dispatcher.call(op, arguments, keywords), fake))
+        results = _plain(map_aggregate(self.dispatcher.call(op, arguments, keywords), fake))
         return tuple(results) if len(op._schema.returns) > 1 else results
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -14,31 +14,53 @@ from buildtool import archive
 from buildtool.compiler.frontend.capture import capture
 from buildtool.compiler.frontend.cases import reference_cases
 from buildtool.compiler.frontend.eager import EagerModel
+from buildtool.compiler.frontend.origins import layers_of
 from buildtool.compiler.frontend.request import ExportRequest
+from buildtool.compiler.frontend.rewrites import rewritten
 from buildtool.compiler.frontend.ties import StableOrder, may_meet_ties
 from buildtool.compiler.frontend.translate import ExportedEntry, translate
 from buildtool.compiler.ir import serialise
-from buildtool.compiler.ir.graph import Graph
+from buildtool.compiler.ir.graph import GENERATOR, Graph
+from buildtool.errors import CompileError
 from buildtool.reference import Case, write_cases
+from buildtool.wording import suggestion
 
 
 def export_model(
     model: torch.nn.Module, request: ExportRequest, folder: Path, progress: Callable[[str, int, int], None]
 ) -> None:
     """Writes graph.json, dims.json, weights.safetensors and reference.safetensors."""
+    entries = exported_entries(model, request, progress)
+    progress("translating", 0, 0)
+    graph, weights = translated(model, entries, request)
+    eager = EagerModel(model, request.entries, entries, draws_as_compiled=GENERATOR in weights)
+    (folder / "graph.json").write_text(serialise.dumps(graph), encoding="utf-8")
+    (folder / "dims.json").write_text(json.dumps([asdict(dim) for dim in request.dims]))
+    write_weights(folder / "weights.safetensors", weights)
+    with StableOrder() if may_meet_ties(entry.program for entry in entries) else contextlib.nullcontext():
+        cases = reference_cases(eager, request, progress)
+    write_cases(folder / "reference.safetensors", [_with_sizes_from_data(case, graph) for case in cases])
+
+
+def exported_entries(
+    model: torch.nn.Module, request: ExportRequest, progress: Callable[[str, int, int], None]
+) -> list[ExportedEntry]:
     eager = EagerModel(model, request.entries)
     entries: list[ExportedEntry] = []
     for entry in request.entries:
         progress(f"tracing {entry.name}", len(entries), len(request.entries))
-        entries.append(capture(eager, entry, request.dims))
-    progress("translating", 0, 0)
-    graph, weights = translate(entries, request.dims, request.operators)
-    (folder / "graph.json").write_text(serialise.dumps(graph), encoding="utf-8")
-    (folder / "dims.json").write_text(json.dumps([asdict(dim) for dim in request.dims]))
-    _write_weights(folder / "weights.safetensors", weights)
-    with StableOrder() if may_meet_ties(entry.program for entry in entries) else contextlib.nullcontext():
-        cases = reference_cases(eager, request, progress)
-    write_cases(folder / "reference.safetensors", [_with_sizes_from_data(case, graph) for case in cases])
+        entries.append(rewritten(capture(eager, entry, request.dims), request.rewrites))
+    if (loss := request.entries[0].loss) and not any(entry.loss for entry in entries):
+        outputs = dict.fromkeys(name for entry in entries for name in entry.outputs)
+        raise CompileError(f"gradients.loss: there is no output '{loss}'; {suggestion(loss, outputs, 'outputs')}")
+    return entries
+
+
+def translated(
+    model: torch.nn.Module, entries: Sequence[ExportedEntry], request: ExportRequest, watch: bool = False
+) -> tuple[Graph, dict[str, torch.Tensor]]:
+    graph, weights = translate(entries, request.dims, request.operators, watch)
+    return replace(graph, layers=layers_of(model)), weights
 
 
 def _with_sizes_from_data(case: Case, graph: Graph) -> Case:
@@ -51,7 +73,7 @@ def _with_sizes_from_data(case: Case, graph: Graph) -> Case:
     return replace(case, outputs={**case.outputs, **marked})
 
 
-def _write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
+def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
     specs = [
         archive.TensorSpec(name, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         for name, value in weights.items()

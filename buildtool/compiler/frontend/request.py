@@ -21,6 +21,7 @@ class ModelSource:
     checkpoint: Path | None = None
     random: bool = False
     trust_remote_code: bool = False
+    train: bool = False
 
     @property
     def uses_hub(self) -> bool:
@@ -37,6 +38,7 @@ class EntryRequest:
     constants: dict[str, Any] = field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     outputs: tuple[str, ...] | None = None
+    loss: str | None = None  # the output whose gradients are returned too, if the entry has it
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,21 @@ class OperatorInC:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """An FX pass: a built-in one, or a function in the user's file."""
+
+    function: str
+    file: Path | None = None
+
+
+@dataclass(frozen=True)
 class ExportRequest:
     source: ModelSource
     dims: tuple[Dim, ...]
     entries: tuple[EntryRequest, ...]
     samples: tuple[Path, ...] = ()
     operators: tuple[OperatorInC, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
 
 
 def spell_extent(extent: Extent) -> int | str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import random
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ from buildtool.compiler.frontend import hub, weights
 from buildtool.compiler.frontend.blame import blamed_on_model
 from buildtool.compiler.frontend.request import ModelSource
 from buildtool.compiler.frontend.saved_program import SavedProgram
-from buildtool.compiler.frontend.user_code import ImportRecorder
+from buildtool.compiler.frontend.user_code import ImportRecorder, named_in
 from buildtool.errors import Error
 from buildtool.wording import suggestion
 
@@ -35,8 +34,8 @@ def load_model(
             weights.load_checkpoint(model.module if isinstance(model, SavedProgram) else model, source.checkpoint)
         if source.random:
             weights.perturb(model)
-        model.eval()
-        return model.requires_grad_(False)
+        model.train() if source.train else model.eval()
+        return model
 
 
 def _seed() -> None:
@@ -48,15 +47,11 @@ def _seed() -> None:
 def _from_python(source: ModelSource, recorder: ImportRecorder) -> torch.nn.Module:
     _seed()
     module = recorder.import_file(source.path) if source.path else recorder.import_module(source.name, source.folder)
-    first = source.factory.split(".")[0]
-    if not hasattr(module, first):
-        defined = [name for name, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
-        raise Error(f"{source.name} does not define '{first}'; {suggestion(first, defined, 'names')}")
-    factory = functools.reduce(getattr, source.factory.split("."), module)
+    factory = named_in(module, source.name, source.factory)
     if isinstance(factory, torch.nn.Module):
         raise Error(f"'{source.factory}' is a module already; name its class, or a function that returns it")
     _seed()
-    model = factory(**source.args)  # type: ignore[operator]
+    model = factory(**source.args)
     if not isinstance(model, torch.nn.Module):
         raise Error(f"{source.name}:{source.factory} returned a {type(model).__name__}, not an nn.Module")
     return model

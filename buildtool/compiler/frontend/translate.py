@@ -5,10 +5,8 @@ from __future__ import annotations
 import hashlib
 import itertools
 import operator
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,20 +19,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from buildtool.compiler.frontend.aliasing import Reference
-from buildtool.compiler.frontend.builder import Builder, Tensor, Type, Unsupported, filled, require_bounded
+from buildtool.compiler.frontend.builder import Builder, Tensor, Type, Unsupported, filled, formula_of, require_bounded
 from buildtool.compiler.frontend.control_flow import CONTROL_FLOW
 from buildtool.compiler.frontend.dispatch import Dispatcher, Untranslated
+from buildtool.compiler.frontend.gradients import Tape
 from buildtool.compiler.frontend.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
+from buildtool.compiler.frontend.origins import model_frame, origin_of
 from buildtool.compiler.frontend.request import OperatorInC
 from buildtool.compiler.frontend.sizes import Sizes
-from buildtool.compiler.ir.graph import Function, Graph, Origin, Result, Source
+from buildtool.compiler.ir.graph import GENERATOR, Function, Graph, Result, Source
 from buildtool.compiler.ir.index import Symbol
 from buildtool.compiler.ir.term import deep_recursion
+from buildtool.compiler.ir.value import from_index
 from buildtool.compiler.options import Dim, TensorInput
 from buildtool.errors import CompileError
-
-_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*\n[ \t]*(?P<code>(?!File ")[^\n]*)')
-_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
 
 
 @dataclass(frozen=True)
@@ -45,16 +43,19 @@ class ExportedEntry:
     program: ExportedProgram
     inputs: tuple[TensorInput, ...]
     outputs: tuple[str, ...]
+    loss: str | None = None
+    trained: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by the names of their gradients
+    is_rewritten: bool = False
 
 
 @deep_recursion()
 def translate(
-    entries: Sequence[ExportedEntry], dims: Sequence[Dim], operators: Sequence[OperatorInC] = ()
+    entries: Sequence[ExportedEntry], dims: Sequence[Dim], operators: Sequence[OperatorInC] = (), watch: bool = False
 ) -> tuple[Graph, dict[str, torch.Tensor]]:
     symbols = tuple(_symbol(dim) for dim in dims)
     weights, size_numbers = _Weights(), itertools.count()
     in_c = {each.name: (each.function, each.source.read_text(errors="replace")) for each in operators}
-    functions = [_Translator(entry, Sizes(symbols), weights, size_numbers).function(in_c) for entry in entries]
+    functions = [_Translator(entry, Sizes(symbols), weights, size_numbers).function(in_c, watch) for entry in entries]
     state = {result.name for function in functions for result in function.mutations} & weights.tensors.keys()
     weights.require_separate(state)
     return Graph(symbols, tuple(_with_state(function, state) for function in functions)), weights.tensors
@@ -71,6 +72,10 @@ def _symbol(dim: Dim) -> Symbol:
     return Symbol(dim.name, -(-dim.min // step) * step, dim.max // step * step, step)
 
 
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class _Weights:
     """The raw weights by name. Tied ones go by the first name met."""
 
@@ -79,12 +84,15 @@ class _Weights:
         self._names: dict[tuple[Any, ...], str] = {}
 
     def name(self, tensor: torch.Tensor, name: str) -> str:
-        place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if place not in self._names:
-            while name in self.tensors:
-                name += "'"
-            self._names[place], self.tensors[name] = name, tensor
-        return self._names[place]
+        if known := self.known_as(tensor):
+            return known
+        while name in self.tensors:
+            name += "'"
+        self._names[_place(tensor)], self.tensors[name] = name, tensor
+        return name
+
+    def known_as(self, tensor: torch.Tensor) -> str | None:
+        return self._names.get(_place(tensor))
 
     def require_separate(self, state: set[str]) -> None:
         """Each weight gets memory of its own, so a change to one could not show in another."""
@@ -115,13 +123,18 @@ class _Translator:
         )
         self._sources: dict[str, tuple[Reference, Tensor]] = {}  # each with its value as the call begins
         self._targets: dict[str, Reference] = {}  # by the signature's names
+        self._watches: list[Result] = []
 
-    def function(self, written_in_c: dict[str, tuple[str, str]]) -> Function:
+    def function(self, written_in_c: dict[str, tuple[str, str]], watch: bool) -> Function:
         self._dispatcher.written_in_c = written_in_c
         fake_mode = self._dispatcher.fake_mode
         allowed, fake_mode.allow_non_fake_inputs = fake_mode.allow_non_fake_inputs, True
         try:
-            outputs = self._outputs(self._run(self._program.graph_module, self._arguments()))
+            outputs = (
+                self._differentiated()
+                if self._entry.loss
+                else self._outputs(self._run(self._program.graph_module, self._arguments()))
+            )
         except Unsupported as reason:
             raise CompileError(f"{self._entry.name} is not supported with {reason}") from None
         finally:
@@ -131,11 +144,36 @@ class _Translator:
             for name, (reference, first) in self._sources.items()
             if reference.read() != first
         )
+        mutations += self._next_draws()
         for result in mutations:
             if result.name not in self._builder.nodes:
                 raise CompileError(f"the model changes {result.name}; register it as a buffer to make it state")
         inputs = tuple(f"input {declared.name}" for declared in self._entry.inputs)
-        return Function(self._entry.name, inputs, self._builder.outer_nodes, outputs, mutations)
+        return Function(
+            self._entry.name, inputs, self._builder.outer_nodes, outputs, mutations, tuple(self._watches) * watch
+        )
+
+    def _next_draws(self) -> tuple[Result, ...]:
+        if not self._builder.draws:
+            return ()
+        self._weights.tensors.setdefault(GENERATOR, torch.zeros(2, dtype=torch.int64))
+        state = self._builder.nodes[GENERATOR].formula
+        return (Result(GENERATOR, "int64", formula_of(state.shape, lambda at: state(at) + from_index(at))),)
+
+    def _differentiated(self) -> tuple[Result, ...]:
+        entry, arguments = self._entry, self._arguments()
+        sources = {name: self._weights.known_as(tensor) for name, tensor in entry.trained.items()}
+        used = {name: self._sources[source][0] for name, source in sources.items() if source in self._sources}
+        self._dispatcher.aliases_matter = True
+        tape = Tape(self._dispatcher, _refusal, self._watch)
+        returned = tape.differentiate(self._program.graph_module, arguments, entry.outputs.index(entry.loss), used)
+        count = len(returned) - len(used)
+        found = {name: reference.read() for name, reference in zip(used, returned[count:], strict=True)}
+        gradients = []
+        for name, tensor in entry.trained.items():
+            kind = self._dispatcher.type_of(tensor)
+            gradients.append(Result(name, kind.dtype, found.get(name, filled(kind.shape, kind.dtype, 0)).formula))
+        return *self._outputs(returned[:count]), *gradients
 
     def _outputs(self, returned: Sequence[Reference]) -> tuple[Result, ...]:
         names, outputs = iter(self._entry.outputs), []
@@ -204,7 +242,12 @@ class _Translator:
                     values[node] = self._call(node, values)
                 except Unsupported as reason:
                     raise CompileError(_refusal(node, reason)) from None
+                self._watch(node, values[node])
         return map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+    def _watch(self, node: Node, result: Any) -> None:
+        if isinstance(result, Reference) and node.graph is self._program.graph:
+            self._watches.append(Result(node.name, result.read().dtype, result.read().formula))
 
     def _call(self, node: Node, values: dict[Node, Any]) -> Any:
         traced = node.meta.get("val")
@@ -219,32 +262,12 @@ class _Translator:
                     _refusal(node.args[0], Unsupported(f"these arguments, for its result {arguments[1]}"))
                 )
             return arguments[0][arguments[1]]
-        self._dispatcher.origin = _origin(node)
+        self._dispatcher.origin = origin_of(node)
         if isinstance(node.target, torch._ops.OpOverload):
             return self._dispatcher.call(node.target, arguments, keywords, traced)
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
             return CONTROL_FLOW[node.target.name()](self._dispatcher, self._run, traced, *arguments)
         raise Unsupported("")
-
-
-def _model_frame(node: Node) -> re.Match[str] | None:
-    frames = reversed(list(_FRAME.finditer(node.meta.get("stack_trace") or "")))
-    return next((frame for frame in frames if not frame["file"].startswith(tuple(map(_folder, _NOT_THE_MODEL)))), None)
-
-
-def _folder(path: Path) -> str:
-    return f"{path}/"
-
-
-def _origin(node: Node) -> Origin:
-    modules = list((node.meta.get("nn_module_stack") or {}).values())
-    module = modules[-1][0] if modules else ""
-    frame = _model_frame(node)
-    return Origin(
-        node.target.__name__.split(".")[0].strip("_").replace("scaled_dot_product_", ""),
-        "" if module == "model" else module.removeprefix("model."),
-        f"{Path(frame['file']).name}:{frame['line']}" if frame else "",
-    )
 
 
 def _refusal(node: Node, reason: Unsupported) -> str:
@@ -257,5 +280,5 @@ def _refusal(node: Node, reason: Unsupported) -> str:
             message += ", or name its C source under 'operators' in the recipe"
         elif reason.op.__name__.partition(".")[0] not in str(node.target):
             message += f": it needs {reason.op}"
-    frame = _model_frame(node)
+    frame = model_frame(node)
     return f"{frame['file']}:{frame['line']}: {message}\n    {frame['code']}" if frame else message

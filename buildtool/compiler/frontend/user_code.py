@@ -7,6 +7,7 @@ import hashlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import operator
 import site
 import sys
 import sysconfig
@@ -15,6 +16,9 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import torch
+
+from buildtool.errors import Error
+from buildtool.wording import suggestion
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _INSTALLED = tuple(f"{folder}/" for folder in (*_LIBRARY_FOLDERS, *torch.__path__, Path(__file__).parents[2]))
@@ -66,6 +70,14 @@ class ImportRecorder:
         }
         owners = importlib.metadata.packages_distributions() if names else {}
         return sorted({owner for name in names for owner in owners.get(name, ())})
+
+
+def named_in(module: ModuleType, file: str, name: str) -> Any:
+    first = name.split(".")[0]
+    if not hasattr(module, first):
+        defined = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
+        raise Error(f"{file} does not define '{first}'; {suggestion(first, defined, 'names')}")
+    return operator.attrgetter(name)(module)
 
 
 def _is_installed(file: str) -> bool:

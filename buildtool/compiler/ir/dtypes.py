@@ -1,6 +1,6 @@
 """Element types, under torch's names.
 
-The 16-bit floats exist only in memory: a load widens them, all arithmetic is float32, and a store rounds.
+The narrow floats exist only in memory: a load widens them, all arithmetic is float32, and a store rounds.
 """
 
 from __future__ import annotations
@@ -12,13 +12,22 @@ BYTES = {
     "int16": 2,
     "int32": 4,
     "int64": 8,
+    "float8_e4m3fn": 1,
+    "float8_e4m3fnuz": 1,
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
     "float64": 8,
 }
 HALVES = ("float16", "bfloat16")
-LARGEST_FINITE = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38}
+FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")  # only as the operands of a quantised product
+NARROW = HALVES + FP8
+LARGEST_FINITE = {
+    "float8_e4m3fn": 448.0,
+    "float8_e4m3fnuz": 240.0,
+    "float16": 65504.0,
+    "bfloat16": 3.3895313892515355e38,
+}
 
 
 def is_float(dtype: str) -> bool:
@@ -30,7 +39,7 @@ def is_integer(dtype: str) -> bool:
 
 
 def computed_as(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in NARROW else dtype
 
 
 def limits(dtype: str) -> tuple[float, float]:

@@ -13,6 +13,8 @@ from buildtool.compiler.ir.index import Axis, Index, Shape, Symbol
 from buildtool.compiler.ir.term import Mapper, Term
 from buildtool.compiler.ir.value import Const, Formula, Value, axes_of, load
 
+GENERATOR = "random state"  # two int64: a context's seed, and how many of its calls have drawn numbers
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -179,14 +181,28 @@ class Attend(Operation):
     """`softmax(score) @ value`, with operands of shape [batch, heads, length, size].
 
     `score` [batch, heads, queries, keys] is a formula of the Slot `product`, a query times a key. A row whose scores
-    are all minus infinity gives zeros if `zero_masked_rows`, and NaN otherwise.
+    are all minus infinity gives zeros if `variant` is `zeros`, and NaN if it is `plain`. With `statistics`, a row's two
+    columns are its largest score and its softmax's denominator.
     """
 
     query: Formula
     key: Formula
     value: Formula
     score: Formula
-    zero_masked_rows: bool
+    variant: str
+
+
+@dataclass(frozen=True, eq=False)
+class Reweigh(Operation):
+    """A step of attention's backward pass: `weight @ value`, with operands of shape [batch, heads, length, size].
+
+    `weight` [batch, heads, rows, keys] is a formula of the Slots `product0` and on: each a row of a pair's first times
+    a row of its second. Without a value, the result is `weight`, summed over the batch or heads where the node has one.
+    """
+
+    pairs: tuple[tuple[Formula, ...], ...]
+    weight: Formula
+    value: Formula | None
 
 
 @dataclass(frozen=True)
@@ -197,6 +213,8 @@ class Node:
     operation: Operation
     origin: Origin = Origin()
     keeps_precision: bool = False  # a statistic, which 16 bits would spoil and which is small anyway
+    precision: str = "fp32"  # of its floats: fp32, tf32, bf16, fp16 or amp
+    quantised: str = ""  # int8 or fp8, if it is a linear layer
 
     @property
     def formula(self) -> Formula:
@@ -223,6 +241,7 @@ class Function:
     nodes: tuple[Node, ...]
     outputs: tuple[Result, ...]
     mutations: tuple[Result, ...] = ()
+    watches: tuple[Result, ...] = ()  # for the debugger: eager's intermediate values, which keep no node alive
 
 
 def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -234,6 +253,17 @@ def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """One of the model's modules, with its features or channels where it has them."""
+
+    name: str
+    types: tuple[str, ...]  # its class, and those that it inherits from
+    inputs: int | None = None
+    outputs: int | None = None
+
+
+@dataclass(frozen=True)
 class Graph:
     dims: tuple[Symbol, ...]
     functions: tuple[Function, ...]
+    layers: tuple[Layer, ...] = ()

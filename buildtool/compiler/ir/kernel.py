@@ -35,6 +35,11 @@ class Body(Term):
         """The loads that must stay plain loads, because the back end reads them a tile at a time."""
         return ()
 
+    @property
+    def inner_values(self) -> tuple[tuple[Value, tuple[Axis, ...]], ...]:
+        """What it computes besides its stores, each with the loops around it."""
+        return ()
+
     @cached_property
     def buffers_written(self) -> frozenset[str]:
         return frozenset(store.buffer for store in self.stores)
@@ -99,7 +104,7 @@ class Attention(Body):
     value: Load
     score: Value
     keys_end: Index
-    zero_masked_rows: bool
+    variant: str  # as in the graph's Attend
     arithmetic: str
     stores: tuple[Store, ...]
 
@@ -110,6 +115,53 @@ class Attention(Body):
     @property
     def operands(self) -> tuple[Load, ...]:
         return self.query, self.key, self.value
+
+    @property
+    def inner_values(self) -> tuple[tuple[Value, tuple[Axis, ...]], ...]:
+        return ((self.score, (self.batch, self.head, self.row, self.key_axis)),)
+
+
+@dataclass(frozen=True, eq=False)
+class Reweighing(Body):
+    """The sum of `weight * value` over `key_axis`; or, without a value, of `weight` over `fold`. Then an epilogue.
+
+    `weight` reads the Slots `product0` and on: a pair's first at `row`, times its second at `key_axis`, over its depth.
+    Operands are laid out as Attention's are. Without a value, `column` is `key_axis`.
+    """
+
+    group: Axis
+    fold: Axis
+    row: Axis
+    column: Axis
+    key_axis: Axis
+    depths: tuple[Axis, ...]
+    pairs: tuple[tuple[Load, Load], ...]
+    value: Load | None
+    weight: Value
+    arithmetic: str
+    stores: tuple[Store, ...]
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:  # type: ignore[override]
+        return self.group, self.row, self.column
+
+    @property
+    def operands(self) -> tuple[Load, ...]:
+        return *(operand for pair in self.pairs for operand in pair), *([self.value] if self.value else [])
+
+    @property
+    def inner_values(self) -> tuple[tuple[Value, tuple[Axis, ...]], ...]:
+        return ((self.weight, (self.group, self.fold, self.row, self.key_axis)),)
+
+
+def operand_axes(body: Attention | Reweighing) -> list[tuple[Load, Axis, Axis]]:
+    """Each operand, with the axis along which it steps evenly and the one along which it is contiguous."""
+    if isinstance(body, Attention):
+        steps = [(body.row, body.depth), (body.key_axis, body.depth)]
+    else:
+        steps = [(sequence, depth) for depth in body.depths for sequence in (body.row, body.key_axis)]
+    steps.append((body.key_axis, body.column))
+    return [(operand, *axes) for operand, axes in zip(body.operands, steps, strict=False)]
 
 
 def result_slot(*axes: Axis) -> Slot:
@@ -124,6 +176,7 @@ class Parameter(Term):
     elements: Index
     written: bool
     constant: bool  # a weight: no earlier kernel writes it, and it is seldom in a cache
+    alignment: int  # the bytes that a GPU kernel takes its address to be a multiple of
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from buildtool.compiler.ir.value import Const
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory without gaps. `role` is `input`, `output`, `weight`, `state`, `scratch` or `flag`."""
+    """A dense array, with any padding. `role` is `input`, `output`, `weight`, `state`, `scratch` or `flag`."""
 
     name: str
     role: str
@@ -30,12 +30,23 @@ class Buffer:
     def bytes(self) -> Index:
         return self.elements * dtypes.BYTES[self.dtype]
 
+    @property
+    def alignment(self) -> int:
+        """What the runtime guarantees on a GPU. Flags are neighbouring words."""
+        return 4 if self.role == "flag" else 16
+
 
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     arguments: tuple[str, ...]  # a buffer for each parameter
     origins: tuple[Origin, ...]
+
+    @property
+    def written(self) -> list[str]:
+        return [
+            name for parameter, name in zip(self.kernel.parameters, self.arguments, strict=True) if parameter.written
+        ]
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,15 @@ class Entry:
         return tuple(step for step in self.steps if isinstance(step, Launch))
 
     @cached_property
+    def reassigned(self) -> set[str]:
+        """The buffers that are written in a branch or a loop."""
+        depth, names = 0, set[str]()
+        for step in self.steps:
+            depth += isinstance(step, Enter) - isinstance(step, Leave)
+            names.update(step.written if depth and isinstance(step, Launch) else ())
+        return names
+
+    @cached_property
     def limits(self) -> dict[Symbol, Index]:
         """Each size that depends on data, in the order that the run finds them, with the most that it can be."""
         return {step.symbol: step.limit for step in self.steps if isinstance(step, Bind)}
@@ -133,6 +153,7 @@ class Program:
     stored: tuple[Buffer, ...]  # what the archive holds: weights, and the first values of state
     flags: tuple[Flag, ...]
     packing: str  # a hash of how `stored` is made from the raw weights
+    fold: Program | None = None  # makes `stored` inside the library, whose archive then holds the raw weights
 
     @cached_property
     def kernel_names(self) -> dict[Kernel, str]:

@@ -1,13 +1,24 @@
-"""How large an index can be before the sizes that depend on data are known."""
+"""How large an index can be before the sizes that depend on data are known, and how large it typically is."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from buildtool.compiler.ir.index import ZERO, Atom, Binary, Index, Symbol, as_index, maximum, minimum
+from buildtool.compiler.ir.index import ZERO, Atom, Axis, Binary, Index, Symbol, as_index, maximum, minimum, product
 
 Range = tuple[Index, Index]
+
+_TYPICAL_SIZE = 61
+
+
+def typical(size: Index) -> int:
+    """A size to weigh choices by. It comes from the declared bounds alone, so the program depends on nothing else."""
+    return size.at({symbol.name: min(max(_TYPICAL_SIZE, symbol.low, 1), symbol.high) for symbol in size.symbols})
+
+
+def points(axes: Sequence[Axis]) -> int:
+    return typical(product(axis.extent for axis in axes))
 
 
 def largest(index: Index, limits: Mapping[Symbol, Index]) -> Index:

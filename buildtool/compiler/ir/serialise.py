@@ -59,4 +59,4 @@ def loads(text: str, *others: type) -> Any:
 
     for kind, *fields in json.loads(text):
         built.append(classes[kind](*map(decode, fields)))
-    return built[-1]
+    return built[-1] if built else None

@@ -129,6 +129,12 @@ class Value(Term):
     def __or__(self, other: Value | Number) -> Value:
         return apply("or", self, other)
 
+    def __xor__(self, other: Value | Number) -> Value:
+        return apply("xor", self, other)
+
+    def __rshift__(self, other: Value | Number) -> Value:
+        return apply("shift_right", self, other)
+
     def __invert__(self) -> Value:
         return apply("not", self)
 

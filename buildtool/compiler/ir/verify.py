@@ -7,8 +7,19 @@ from collections.abc import Iterator
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Function, Region, every_node
-from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Symbol
-from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Store
+from buildtool.compiler.ir.index import (
+    ONE,
+    Axis,
+    Index,
+    Indirect,
+    Symbol,
+    as_index,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    maximum,
+)
+from buildtool.compiler.ir.kernel import PANEL, Attention, Contraction, Kernel, Reweighing, Store, operand_axes
 from buildtool.compiler.ir.program import Entry, Program
 from buildtool.compiler.ir.term import find, walk
 from buildtool.compiler.ir.value import TRUE, Load
@@ -36,9 +47,9 @@ def verify_function(function: Function) -> None:
         defined[node.name] = len(node.shape), dtypes.computed_as(node.dtype)
 
 
-def verify_program(program: Program) -> None:
+def verify_program(program: Program, on_cpu: bool) -> None:
     for kernel, name in program.kernel_names.items():
-        _verify_kernel(kernel, name)
+        _verify_kernel(kernel, name, on_cpu)
     for entry in program.entries:
         _verify_entry(entry, program)
 
@@ -55,6 +66,7 @@ def _verify_entry(entry: Entry, program: Program) -> None:
             _require(
                 (parameter.dtype, parameter.elements) == (buffer.dtype, buffer.elements), f"{name} gets {argument}"
             )
+            _require(buffer.alignment % parameter.alignment == 0, f"{name} needs {argument} better aligned")
             _require(not parameter.written or buffer.role != "weight", f"{name} writes the weight {argument}")
             if parameter.written and buffer.role == "scratch" and argument not in filled:
                 occupant[slot_of[argument]] = argument
@@ -66,7 +78,7 @@ def _verify_entry(entry: Entry, program: Program) -> None:
     _require(all(port.buffer in filled for port in entry.outputs), f"an output of {entry.name} is never written")
 
 
-def _verify_kernel(kernel: Kernel, name: str) -> None:
+def _verify_kernel(kernel: Kernel, name: str, on_cpu: bool) -> None:
     body = kernel.body
     elements = {parameter.name: parameter.elements for parameter in kernel.parameters}
     _require(all(store.free_axes <= set(body.axes) for store in body.stores), f"{name} has an axis without a loop")
@@ -76,14 +88,30 @@ def _verify_kernel(kernel: Kernel, name: str) -> None:
     if isinstance(body, Contraction):
         _require(_is_contiguous(body.left, body.depth), f"{name} needs its left operand contiguous")
         _require(body.depth not in body.left.guard.free_axes, f"{name} cannot guard along its depth")
-    if isinstance(body, Attention):
-        for operand, inner, sequence in (
-            (body.query, body.depth, body.row),
-            (body.key, body.depth, body.key_axis),
-            (body.value, body.column, body.key_axis),
-        ):
+        _require(not on_cpu or _is_in_panels(kernel, body), f"{name} needs its right operand packed in panels")
+    if isinstance(body, Attention | Reweighing):
+        for operand, sequence, inner in operand_axes(body):
             _require(_is_contiguous(operand, inner), f"{name} needs {operand.buffer} contiguous")
             _require(operand.index[0].stride(sequence), f"{name} needs even strides in {operand.buffer}")
+
+
+def _is_in_panels(kernel: Kernel, body: Contraction) -> bool:
+    """The CPU's tiles work out this offset for themselves."""
+    together = 4 // dtypes.BYTES[kernel.dtypes[body.left.buffer]]
+    panels, column, depth = ceil_divide(body.column.extent, PANEL), body.column.index, body.depth.index
+    elements = next(each.elements for each in kernel.parameters if each.name == body.right.buffer)
+    if elements.symbols:
+        return True  # one offset may then be spelled in several ways
+    stretch = elements // maximum(body.group.extent * panels * body.tap.extent, 1)
+    place = (
+        body.group.index,
+        column // PANEL,
+        body.tap.index,
+        depth // together,
+        column % PANEL * together + depth % together,
+    )
+    shape = body.group.extent, panels, body.tap.extent, stretch // (PANEL * together), as_index(PANEL * together)
+    return body.right.index[0] is flatten(place, dense_strides(shape))
 
 
 def _is_contiguous(operand: Load, axis: Axis) -> bool:

@@ -39,12 +39,13 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.MatMul: products.lower_matmul,
     graph.Convolution: convolution.lower_convolution,
     graph.Attend: attention.lower_attention,
+    graph.Reweigh: attention.lower_reweighing,
 }
 
 
 def lower_function(function: Function, options: LowerOptions) -> Context:
     draft = Draft(function.name)
-    context = Context(draft, options, storage_dtypes(function, options.precision), constant_nodes(function))
+    context = Context(draft, options, storage_dtypes(function), constant_nodes(function))
     draft.inputs = [Port(name.removeprefix("input "), name) for name in function.inputs]
     context.inputs_behind = {port.buffer: frozenset([port.name]) for port in draft.inputs}
     _lower_nodes(context, function.nodes)

@@ -1,24 +1,28 @@
-"""Attention, as one kernel."""
+"""Attention as one kernel, and the kernels of its backward pass."""
 
 from __future__ import annotations
 
-from buildtool.compiler.ir.graph import Attend, Node
-from buildtool.compiler.ir.index import Axis
-from buildtool.compiler.ir.kernel import Attention, Store, result_slot
-from buildtool.compiler.ir.value import TRUE, Slot, cast, replace_terms
+from typing import Any
+
+from buildtool.compiler.ir.graph import Attend, Node, Reweigh
+from buildtool.compiler.ir.index import ONE, Axis, product, unflatten
+from buildtool.compiler.ir.kernel import Attention, Reweighing, Store, result_slot
+from buildtool.compiler.ir.value import TRUE, Formula, Slot, cast, replace_terms
 from buildtool.compiler.lowering.context import Context
-from buildtool.compiler.lowering.products import choose_operands
+from buildtool.compiler.lowering.products import Operands, choose_operands
+from buildtool.compiler.precision import DTYPES
+from buildtool.targets import CpuTarget
 
 
 def lower_attention(context: Context, node: Node, attend: Attend) -> None:
     names = ("batch", "head", "row", "column", "key", "depth")
     extents = (*node.shape, *attend.key.shape[2:])
     axes = batch, head, row, column, key_axis, depth = tuple(map(Axis, names, extents))
-    operands = choose_operands(context, node, depth.extent)
+    operands = choose_operands(context, node, depth.extent, _storage_of(node))
     dtype = operands.right
     query, key, value = (context.operand(x, dtype, even=[2]) for x in (attend.query, attend.key, attend.value))
-    product = Slot("product", (batch, head, row, key_axis))
-    score = replace_terms(attend.score(batch, head, row, key_axis), {Slot("product", ()): product})
+    slot = Slot("product", (batch, head, row, key_axis))
+    score = replace_terms(attend.score(batch, head, row, key_axis), {Slot("product", ()): slot})
     # Heads go inside rows, which is how the projection that follows reads them.
     context.allocate(node, [0, 2, 1, 3])
     result = result_slot(batch, head, row, column)
@@ -26,5 +30,41 @@ def lower_attention(context: Context, node: Node, attend: Attend) -> None:
     loads = query(batch, head, row, depth), key(batch, head, key_axis, depth), value(batch, head, key_axis, column)
     context.anchor(
         node,
-        Attention(*axes, *loads, score, key_axis.extent, attend.zero_masked_rows, operands.arithmetic, (store,)),  # type: ignore[call-arg, arg-type]
+        Attention(*axes, *loads, score, key_axis.extent, attend.variant, operands.arithmetic, (store,)),  # type: ignore[call-arg, arg-type]
     )
+
+
+def _storage_of(node: Node) -> str | None:
+    """A result that is kept in float32 is still worked out from operands at the layer's precision."""
+    return DTYPES.get(node.precision) if node.keeps_precision else None
+
+
+def lower_reweighing(context: Context, node: Node, reweigh: Reweigh) -> None:
+    *outer, rows, keys = reweigh.weight.shape
+    kept = node.shape[:2]
+    folded = [whole if part is ONE else ONE for whole, part in zip(outer, kept, strict=True)]
+    group, fold = Axis("group", product(kept)), Axis("fold", product(folded))
+    row, key_axis = Axis("row", rows), Axis("key", keys)
+    column = Axis("column", node.shape[3]) if reweigh.value else key_axis
+    place = unflatten(group, kept)
+    head = [mine + step for mine, step in zip(place, unflatten(fold, folded), strict=True)]
+    operands = Operands("float32", "float32", "float32")
+    if not isinstance(context.options.target, CpuTarget):
+        operands = choose_operands(context, node, ONE, _storage_of(node))
+
+    def operand(x: Formula, sequence: Axis, inner: Axis) -> Any:
+        return context.operand(x, operands.left, even=[2])(*head, sequence, inner)
+
+    depths = tuple(Axis(f"depth{number}", left.shape[3]) for number, (left, _) in enumerate(reweigh.pairs))
+    pairs = tuple(
+        (operand(left, row, depth), operand(right, key_axis, depth))
+        for (left, right), depth in zip(reweigh.pairs, depths, strict=True)
+    )
+    slots = {Slot(name, ()): Slot(name, (group, fold, row, key_axis)) for name in ("product0", "product1")}
+    weight = replace_terms(reweigh.weight(*head, row, key_axis), slots)
+    value = operand(reweigh.value, key_axis, column) if reweigh.value else None
+    context.allocate(node, [0, 2, 1, 3] if value else None)
+    result = cast(result_slot(group, row, column), node.dtype)
+    store = Store(node.name, (*place, row.index, column.index), result, TRUE, "set")
+    axes = group, fold, row, column, key_axis
+    context.anchor(node, Reweighing(*axes, depths, pairs, value, weight, operands.arithmetic, (store,)))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from buildtool.compiler.ir.graph import Node, Origin
-from buildtool.compiler.ir.index import ONE, Indirect
+from buildtool.compiler.ir.graph import Function, Node, Origin, Result
+from buildtool.compiler.ir.index import ONE, Indirect, product
 from buildtool.compiler.ir.kernel import Body
 from buildtool.compiler.ir.program import Buffer, Flag
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.term import Term, find
 from buildtool.compiler.ir.value import TRUE, Formula, Load
-from buildtool.compiler.lowering.draft import Draft, Nest
+from buildtool.compiler.lowering.draft import Draft, Nest, contents
 from buildtool.compiler.options import LowerOptions
 
 
@@ -23,7 +24,7 @@ class Context:
     storage: dict[str, str]  # each node's dtype under the chosen precision
     constant: set[str]  # the buffers that depend only on weights
     inputs_behind: dict[str, frozenset[str]] = field(default_factory=dict)  # for error messages
-    _staged: dict[tuple[object, ...], Formula] = field(default_factory=dict)
+    _staged: dict[tuple[Formula, str, tuple[int, ...]], Formula] = field(default_factory=dict)
     _copies: int = 0
 
     def flag(self, name: str, node: Node, message: str) -> str:
@@ -40,6 +41,17 @@ class Context:
         before = dict(self._staged)
         yield
         self._staged = before
+
+    def watches(self, function: Function) -> tuple[Result, ...]:
+        """The function's, and the same again for the copies and outputs that fusion may leave in their place."""
+        if not function.watches:
+            return ()
+        by_formula = {watch.formula: watch for watch in function.watches}
+        copies = [
+            replace(by_formula[key[0]], formula=copy) for key, copy in self._staged.items() if key[0] in by_formula
+        ]
+        outputs = (self.draft.buffers[port.buffer] for port in self.draft.outputs)
+        return *function.watches, *copies, *(Result(each.name, each.dtype, contents(each)) for each in outputs)
 
     def is_constant(self, term: Term) -> bool:
         return term.buffers_read <= self.constant and not term.symbols
@@ -76,12 +88,17 @@ class Context:
         if isinstance(element, Load) and element.guard is TRUE and element.buffer not in self.constant:
             offset = self.draft.offset(element)
             inner = None if contiguous is None else formula.axes[contiguous]
+            buffer = self.draft.buffers[element.buffer]
             if (
-                self.storage.get(element.buffer, self.draft.buffers[element.buffer].dtype) == dtype
-                and not find(Indirect, offset)
+                not find(Indirect, offset)
                 and (inner is None or inner.extent is ONE or offset.stride(inner) is ONE)
                 and all(offset.stride(formula.axes[dimension]) is not None for dimension in even)
             ):
-                return formula
+                if self.storage.get(buffer.name, buffer.dtype) == dtype:
+                    return formula
+                # Windows that overlap, or a broadcast: converting what they view is less work.
+                if product(formula.shape).bounds[1] > 2 * buffer.elements.bounds[1]:
+                    order = sorted(range(len(buffer.shape)), key=lambda at: -typical(buffer.strides[at]))
+                    return Formula(formula.axes, self.stage(contents(buffer), dtype, order)(*element.index))
         last = (-1 if contiguous is None else contiguous) % len(formula.axes)
         return self.stage(formula, dtype, [*(d for d in range(len(formula.axes)) if d != last), last])

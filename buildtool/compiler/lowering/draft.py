@@ -6,22 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from buildtool.compiler.ir.graph import Origin
-from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Shape, dense_strides, flatten, product
+from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Shape, dense_strides, flatten
 from buildtool.compiler.ir.kernel import Body, Loop, Store
 from buildtool.compiler.ir.program import Buffer, Flag, HostStep, Port
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, load
-
-_TYPICAL_SIZE = 61
-
-
-def typical(size: Index) -> int:
-    """A size to weigh choices by. It comes from the declared bounds alone, so the program depends on nothing else."""
-    return size.at({symbol.name: min(max(_TYPICAL_SIZE, symbol.low, 1), symbol.high) for symbol in size.symbols})
-
-
-def points(axes: Sequence[Axis]) -> int:
-    return typical(product(axis.extent for axis in axes))
 
 
 @dataclass(eq=False)

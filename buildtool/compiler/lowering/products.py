@@ -30,9 +30,9 @@ class Operands:
     right: str
 
 
-def choose_operands(context: Context, node: Node, depth: Index) -> Operands:
-    precision, target = context.options.precision, context.options.target
-    stored = "bfloat16" if (precision, node.dtype) == ("amp", "float32") else context.storage[node.name]
+def choose_operands(context: Context, node: Node, depth: Index, storage: str | None = None) -> Operands:
+    precision, target = node.precision, context.options.target
+    stored = "bfloat16" if (precision, node.dtype) == ("amp", "float32") else storage or context.storage[node.name]
     if not isinstance(target, CpuTarget):
         return Operands("tf32" if (stored, precision) == ("float32", "tf32") else stored, stored, stored)
     if stored == "bfloat16" and target.bf16_products and depth.divisor % 2 == 0:
@@ -40,9 +40,12 @@ def choose_operands(context: Context, node: Node, depth: Index) -> Operands:
     return Operands("float32", "float32", stored)  # the tile widens 16-bit weights as it reads them
 
 
-def _integer_operands(context: Context) -> Operands:
+def _quantised_operands(context: Context, kind: str) -> Operands:
     """VNNI multiplies unsigned by signed bytes. Older CPUs would saturate doing that, so they multiply 16-bit words."""
     target = context.options.target
+    if kind == "fp8":
+        assert not isinstance(target, CpuTarget) and target.fp8
+        return Operands(kind, target.fp8, target.fp8)
     left = "int8" if not isinstance(target, CpuTarget) else "uint8" if target.byte_products else "int16"
     return Operands("int8", left, "int8")
 
@@ -132,21 +135,21 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
         biased = (lambda *i: bias(i[-1])) if bias else None
         summed(context, node, (depths,), lambda *i: x(*i[:-2], i[-1]) * weight(*i[-2:]), biased)
         return
-    in_integers = context.options.precision == "int8" and context.is_constant(weight)
-    in_integers = in_integers and node.dtype == "float32" and depths.bounds[1] <= _DEEPEST_FOR_INTEGERS
-    depths = quantised.padded_depth(depths) if in_integers else depths
+    fits = node.quantised == "fp8" or (node.quantised == "int8" and depths.bounds[1] <= _DEEPEST_FOR_INTEGERS)
+    is_quantised = fits and node.dtype == "float32" and context.is_constant(weight)
+    depths = quantised.padded_depth(depths) if is_quantised else depths
     axes = _, row, column, _, depth = contraction_axes(ONE, product(x.shape[:-1]), columns, ONE, depths)
     leading = unflatten(row, x.shape[:-1])
     position, added = (*leading, column.index), bias(column) if bias else None
     context.allocate(node)
-    if not in_integers:
+    if not is_quantised:
         operands = choose_operands(context, node, depths)
         left = context.operand(x, operands.left)(*leading, depth)
         contract(context, node, axes, operands, left, weight(column, depth), position, added)
         return
-    operands = _integer_operands(context)
+    operands = _quantised_operands(context, node.quantised)
     steps, row_scales = quantised.quantise_rows(context, node, x, operands.left)
-    weight, column_scales, sums = quantised.quantise_weight(context, weight)
+    weight, column_scales, sums = quantised.quantise_weight(context, weight, operands.right)
 
     def rescale(result: Value) -> Value:
         centred = result - sums(column) * quantised.UNSIGNED_ZERO if operands.left == "uint8" else result

@@ -71,7 +71,7 @@ def winograd_scheme(context: Context, node: Node, convolution: Convolution) -> S
     options, (outputs, inputs, *window) = context.options, convolution.weight.shape
     plain = [extent.constant for extent in window] == [3, 3] and convolution.groups == 1
     plain = plain and {*convolution.stride, *convolution.dilation} == {1} and context.is_constant(convolution.weight)
-    wide = context.storage[node.name] == "float32" and options.precision != "amp"
+    wide = context.storage[node.name] == "float32" and node.precision != "amp"
     if not (plain and wide and isinstance(options.target, CpuTarget)) or "winograd" in options.disabled_passes:
         return None
     if min(outputs.bounds[1], inputs.bounds[1]) < _FEWEST_CHANNELS:

@@ -9,12 +9,14 @@ from buildtool.compiler.ir.verify import verify_function
 from buildtool.compiler.passes.attention import recognise_attention
 from buildtool.compiler.passes.batch_norm import fold_batch_norm
 from buildtool.compiler.passes.editing import tidy
+from buildtool.compiler.passes.long_reductions import split_reductions
 from buildtool.compiler.passes.parallel_linears import merge_parallel_linears
 
 PASSES: dict[str, Callable[[Function], Function]] = {
     "recognise_attention": recognise_attention,
     "fold_batch_norm": fold_batch_norm,
     "merge_parallel_linears": merge_parallel_linears,
+    "split_reductions": split_reductions,
 }
 
 

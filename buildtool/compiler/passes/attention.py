@@ -69,7 +69,7 @@ def _match(node: Node, nodes: dict[str, Node], read_once: set[str]) -> Attend | 
                 Formula(keyed, first.right(*leading, keyed[3], keyed[2])),
                 Formula(valued, second.right(*batch, valued[2], valued[3])),
                 Formula(axes, rest),
-                False,
+                "plain",
             )
     return None
 

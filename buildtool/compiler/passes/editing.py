@@ -38,10 +38,15 @@ def constant_nodes(function: Function) -> set[str]:
     return constant
 
 
-def edited(function: Function, nodes: Iterable[Node], views: Mapping[str, Formula] | None = None) -> Function:
+def edited(
+    function: Function, nodes: Iterable[Node], views: Mapping[str, Formula] | None = None, keeps_values: bool = False
+) -> Function:
     """Adds `nodes`, in place of any of the same name, and reads each of `views` where its namesake was read."""
-    by_name = {node.name: node for node in (*function.nodes, *nodes)}
-    return _in_order(_changed(replace(function, nodes=tuple(by_name.values())), lambda term: inline(term, views or {})))
+    added = {node.name: node for node in nodes}
+    watches = tuple(watch for watch in function.watches if keeps_values or watch.formula.buffers_read.isdisjoint(added))
+    by_name = {node.name: node for node in function.nodes} | added
+    function = replace(function, nodes=tuple(by_name.values()), watches=watches)
+    return _in_order(_changed(function, lambda term: inline(term, views or {})))
 
 
 def tidy(function: Function) -> Function:
@@ -51,7 +56,7 @@ def tidy(function: Function) -> Function:
     nodes = []
     for node in function.nodes:
         node = replace(node, operation=inline(node.operation, twins))
-        twin = first.setdefault((node.operation, node.dtype, node.shape), node)
+        twin = first.setdefault((node.operation, node.dtype, node.shape, node.precision, node.quantised), node)
         if twin is node or isinstance(node.operation, Source | Variable):
             nodes.append(node)
         else:
@@ -65,6 +70,7 @@ def _changed(function: Function, change: Callable[[Any], Any]) -> Function:
         nodes=tuple(replace(node, operation=change(node.operation)) for node in function.nodes),
         outputs=tuple(replace(result, formula=change(result.formula)) for result in function.outputs),
         mutations=tuple(replace(result, formula=change(result.formula)) for result in function.mutations),
+        watches=tuple(replace(result, formula=change(result.formula)) for result in function.watches),
     )
 
 

@@ -14,12 +14,12 @@ from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of
 
 def merge_parallel_linears(function: Function) -> Function:
     constant, readers = constant_nodes(function), readers_of(function)
-    families: dict[tuple[Formula, str], list[tuple[Node, Linear]]] = defaultdict(list)
+    families: dict[tuple[object, ...], list[tuple[Node, Linear]]] = defaultdict(list)
     for node in function.nodes:
         if isinstance(linear := node.operation, Linear) and node.name not in constant:
             parts = [part for part in (linear.weight, linear.bias) if part]
             if all(part.buffers_read <= constant and not part.symbols for part in parts):
-                families[linear.x, node.dtype].append((node, linear))
+                families[linear.x, node.dtype, node.precision, node.quantised].append((node, linear))
 
     def has_epilogue(node: Node) -> bool:
         return all(reader is None or isinstance(reader.operation, Compute) for reader in readers[node.name])

@@ -1,49 +1,109 @@
-"""Decides which float32 tensors a 16-bit precision narrows. Only storage changes: arithmetic stays in float32."""
+"""Gives each node its precision, and decides which float32 tensors are narrowed. Arithmetic stays in float32."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Compute, Function, Node, Source, Update, every_node
+from buildtool.compiler.ir.graph import (
+    Compute,
+    Convolution,
+    Function,
+    Graph,
+    Linear,
+    Node,
+    Region,
+    Result,
+    Source,
+    Update,
+    every_node,
+)
 from buildtool.compiler.ir.index import ONE
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import Apply, Const
+from buildtool.compiler.ir.value import Apply, Const, Formula, cast
+from buildtool.compiler.precision import DTYPES, QUANTISED, Assignment, Precision, owner
+from buildtool.errors import CompileError
+from buildtool.wording import suggestion
 
-_STORAGE = {"bf16": "bfloat16", "fp16": "float16"}
+
+def assign_precision(graph: Graph, precision: Precision) -> Graph:
+    assignment = Assignment(precision, graph.layers)
+    functions = tuple(_assigned(function, assignment, precision.output) for function in graph.functions)
+    nodes = [node for function in functions for node in every_node(function.nodes)]
+    reached = {(_module_of(node), isinstance(node.operation, Linear)) for node in nodes if node.origin.operator}
+    for override in precision.overrides:
+        quantises = override.use in QUANTISED
+        if not any(override in assignment.overrides(module) for module, linear in reached if linear or not quantises):
+            types = sorted({layer.types[0] for layer in graph.layers})
+            hint = f"; {suggestion(kind, types, 'types')}" if (kind := override.type) and kind not in types else ""
+            what = "linear layer" if quantises else "module"
+            raise CompileError(f"precision.overrides: {override} matches no {what} that the model runs{hint}")
+    return replace(graph, functions=functions)
 
 
-def storage_dtypes(function: Function, precision: str) -> dict[str, str]:
+def _module_of(node: Node) -> str:
+    weights = node.operation.weight.buffers_read if isinstance(node.operation, Linear | Convolution) else ()
+    return owner(node.origin.module, min(weights)) if len(weights) == 1 else node.origin.module
+
+
+def _assigned(function: Function, assignment: Assignment, output: str | None) -> Function:
+    of_readers: dict[str, set[str]] = defaultdict(set)
+
+    def assigned(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        done = []
+        for node in reversed(nodes):
+            operation, (floats, quantised) = node.operation, assignment.of(_module_of(node))
+            if isinstance(operation, Region):
+                operation = operation.with_field("nodes", assigned(operation.nodes))
+            elif isinstance(operation, Source) and operation.role == "parameter" and (wanted := of_readers[node.name]):
+                floats = wanted.pop() if len(wanted) == 1 else "fp32"
+            else:
+                for name in operation.buffers_read:
+                    of_readers[name].add(floats)
+            done.append(replace(node, operation=operation, precision=floats, quantised=quantised))
+        return tuple(reversed(done))
+
+    def converted(result: Result) -> Result:
+        if output is None or not dtypes.is_float(result.dtype):
+            return result
+        formula = result.formula
+        return Result(result.name, DTYPES[output], Formula(formula.axes, cast(formula.value, DTYPES[output])))
+
+    return replace(function, nodes=assigned(function.nodes), outputs=tuple(map(converted, function.outputs)))
+
+
+def storage_dtypes(function: Function) -> dict[str, str]:
     """The dtype in which each node is kept.
 
     Only what follows from a parameter or a float input is narrowed. Positions, rotary angles and masks come from
     integers and buffers: they are small, and 16 bits would ruin them.
     """
     storage = {node.name: node.dtype for node in every_node(function.nodes)}
-    if (narrow := _STORAGE.get(precision)) is None:
-        return storage
     learned: set[str] = set()
-    too_large: set[str] = set()
+    largest: dict[str, float] = {}
     for node in every_node(function.nodes):
-        operation = node.operation
+        operation, narrow = node.operation, DTYPES.get(node.precision, "float32")
         role = operation.role if isinstance(operation, Source) else None
         if not dtypes.is_float(node.dtype):
             continue
         if role in ("parameter", "input", "state") or not learned.isdisjoint(operation.buffers_read):
             learned.add(node.name)
-        if _may_overflow(node, narrow, too_large):
-            too_large.add(node.name)
+        largest[node.name] = _largest_literal(node, largest)
+        too_large = largest[node.name] > dtypes.LARGEST_FINITE.get(narrow, math.inf)
         is_vector = sum(extent is not ONE for extent in node.shape) < 2 and role in ("parameter", "state")
-        exempt = node.keeps_precision or node.name in too_large or role == "input" or is_vector
+        exempt = node.keeps_precision or too_large or role == "input" or is_vector
         if node.dtype == "float32" and node.name in learned and not exempt:
             storage[node.name] = narrow
     return storage
 
 
-def _may_overflow(node: Node, narrow: str, too_large: set[str]) -> bool:
-    """Whether the node may hold a mask's `finfo(float32).min`, which would round to infinity."""
+def _largest_literal(node: Node, of_earlier: dict[str, float]) -> float:
+    """A node may hold a mask's `finfo(float32).min`, which 16 bits would round to infinity."""
     if not isinstance(node.operation, Compute | Update) or any(a.op == "exp" for a in find(Apply, node.operation)):
-        return False
-    literals = (abs(part.value) for part in find(Const, node.operation) if dtypes.is_float(part.dtype))
-    beyond = any(dtypes.LARGEST_FINITE[narrow] < literal < math.inf for literal in literals)
-    return beyond or not too_large.isdisjoint(node.operation.buffers_read)
+        return 0
+    literals = [abs(part.value) for part in find(Const, node.operation) if dtypes.is_float(part.dtype)]
+    literals += [of_earlier.get(name, 0) for name in node.operation.buffers_read]
+    return max(filter(math.isfinite, literals), default=0)

@@ -11,16 +11,17 @@ DIRECTORY = Path(__file__).parent
 EXPORTS = DIRECTORY / "exports.c"
 
 _COMMON = ("archive.c", "context.c", "cpu_features.c", "describe.c", "model.c", "operands.c", "support.c", "views.c")
-_CPU = ("cores.c", "cpu.c", "pool.c")
-_GPU = ("gpu_context.c", "gpu_driver.c", "gpu_graphs.c", "gpu_launch.c", "gpu_model.c", "gpu_staging.c", "gpu_timer.c")
+_COMMON += ("cores.c", "folding.c", "pool.c")  # type: ignore[assignment]
+_GPU = ("gpu_context.c", "gpu_graphs.c", "gpu_launch.c", "gpu_model.c", "gpu_staging.c", "gpu_timer.c")
+_DEVICES = {"cpu": ("cpu.c",), "cuda": ("cuda_driver.c", *_GPU), "hip": ("hip_driver.c", *_GPU)}
 
 # All that pool.h needs, for a library that has no program.
 POOL_SOURCES = (DIRECTORY / "cores.c", DIRECTORY / "pool.c")
 
 
-def sources(gpu: bool) -> tuple[Path, ...]:
-    """The files that are the same in every CPU package, or in every GPU package."""
-    return tuple(DIRECTORY / name for name in (*_COMMON, *(_GPU if gpu else _CPU)))
+def sources(device: str) -> tuple[Path, ...]:
+    """The files that are the same in every package for `cpu`, `cuda` or `hip`."""
+    return tuple(DIRECTORY / name for name in (*_COMMON, *_DEVICES[device]))
 
 
 def header(name: str) -> str:

@@ -29,6 +29,7 @@ typedef struct buildtool_error {
 
 /* Devices, dtypes and tensors have DLPack's numbers and layout: a DLTensor can be copied to a buildtool_tensor. */
 enum { BUILDTOOL_CPU = 1, BUILDTOOL_CUDA = 2, BUILDTOOL_CUDA_HOST = 3, BUILDTOOL_CUDA_MANAGED = 13 };
+enum { BUILDTOOL_ROCM = 10, BUILDTOOL_ROCM_HOST = 11 };
 enum { BUILDTOOL_INT = 0, BUILDTOOL_UINT = 1, BUILDTOOL_FLOAT = 2, BUILDTOOL_BFLOAT = 4, BUILDTOOL_BOOL = 6 };
 
 typedef struct buildtool_device {
@@ -60,7 +61,7 @@ typedef struct buildtool_package_info {
     uint32_t abi_version;
     const char *name; /* as the symbols spell it, with _ for - */
     const char *version, *target, *precision;
-    int32_t device_type; /* BUILDTOOL_CPU or BUILDTOOL_CUDA */
+    int32_t device_type; /* BUILDTOOL_CPU, BUILDTOOL_CUDA or BUILDTOOL_ROCM */
     int32_t dim_count, entry_count;
     int32_t has_state; /* a context remembers something from one run to the next */
 } buildtool_package_info;
@@ -111,8 +112,8 @@ typedef struct buildtool_call {
     const buildtool_tensor *inputs;
     buildtool_tensor *outputs;
     int32_t input_count, output_count;
-    /* GPU: a CUstream or cudaStream_t, which must last until the run has been waited for. NULL is the context's own,
-     * which is ordered with CUDA's legacy default stream. */
+    /* GPU: a CUstream, cudaStream_t or hipStream_t, which must last until the run has been waited for. NULL is the
+     * context's own, which is ordered with the legacy default stream. */
     void *stream;
     uint64_t flags;
     /* If set, the run is profiled and waited for, and this receives the entry's `launch_count` times. */

@@ -141,4 +141,4 @@ buildtool_status bt_map_archive(const char *path, int check_data, const char **m
     return status;
 }
 
-void bt_unmap_archive(const char *mapping) { munmap((void *)mapping, bt_the_program.archive_bytes); }
+void bt_unmap_weights(const char *mapping) { munmap((void *)mapping, bt_weights_end()); }

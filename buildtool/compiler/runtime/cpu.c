@@ -6,6 +6,8 @@
 #include "pool.h"
 #include "runtime.h"
 
+const int32_t bt_device_type = BUILDTOOL_CPU;
+
 buildtool_status bt_device_open(buildtool_model *model, buildtool_error *error) {
     if (!model->options.device) return BUILDTOOL_OK;
     return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "device is %d, but this package was built for %s, a CPU",
@@ -36,7 +38,7 @@ buildtool_status bt_device_place_weights(buildtool_model *model, const char *map
 
 void bt_device_drop_weights(buildtool_model *model, const char *base) {
     (void)model;
-    bt_unmap_archive(base);
+    bt_unmap_weights(base);
 }
 
 static int thread_count(const buildtool_context *context) {
@@ -77,6 +79,7 @@ buildtool_status bt_device_load_state(buildtool_context *context, buildtool_erro
         memcpy(context->state.data + tensor->state_offset, weights->base + tensor->archive_offset, tensor->bytes);
     }
     bt_release_weights(context->model, weights);
+    if (program->seed_end) memcpy(context->state.data + program->seed_end - 8, &context->options.seed, 8);
     return BUILDTOOL_OK;
 }
 

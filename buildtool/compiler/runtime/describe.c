@@ -40,7 +40,7 @@ buildtool_status bt_describe_package_impl(buildtool_package_info *info, buildtoo
         .version = bt_package_version,
         .target = program->target,
         .precision = program->precision,
-        .device_type = program->gpu_capability ? BUILDTOOL_CUDA : BUILDTOOL_CPU,
+        .device_type = bt_device_type,
         .dim_count = program->dim_count,
         .entry_count = program->entry_count,
         .has_state = program->state_bytes > 0,

@@ -9,8 +9,9 @@
 typedef struct bt_gpu {
     bt_cu_functions cu;
     void *library;
-    int driver_version, device, capability;
-    bt_cu_context context;
+    int driver_version, device, capability, shared_limit, connected;
+    bt_cu_context context; /* CUDA */
+    struct bt_hip *hip;
     struct {
         bt_cu_module module;
         bt_cu_function function;
@@ -40,7 +41,15 @@ typedef struct {
     buildtool_error *error;
 } bt_queue;
 
-/* ---- gpu_driver.c ---- */
+/* A kernel with its grid and arguments. */
+typedef struct {
+    int32_t number, kernel;
+    unsigned blocks;
+    void **arguments;
+    int early; /* it may start before the kernel ahead of it has ended */
+} bt_launch;
+
+/* ---- cuda_driver.c or hip_driver.c. HIP fills those of `cu` that it has an equivalent for. ---- */
 
 /* Finds the driver and the device, and retains its primary context. Needs no current context. */
 buildtool_status bt_connect(bt_gpu *gpu, int number, buildtool_error *error);
@@ -59,13 +68,18 @@ static inline buildtool_status bt_cu_check(const bt_gpu *gpu, bt_cu_result resul
 
 /* What the calling thread's driver state was. */
 typedef struct {
-    int pushed, relaxed;
+    int pushed, relaxed, device;
     bt_cu_capture_mode capture_mode;
 } bt_caller;
 
 /* Makes the model's CUDA context current, and then the caller's again. `bt_leave_gpu` returns `status`. */
 buildtool_status bt_enter_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_error *error);
 buildtool_status bt_leave_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_status status);
+
+int64_t bt_most_blocks(const bt_gpu_kernel *kernel);
+bt_cu_result bt_start_kernel(const bt_gpu *gpu, const bt_launch *launch, bt_cu_stream stream);
+
+/* ---- gpu_model.c ---- */
 
 buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
                                     buildtool_error *error);
@@ -74,14 +88,6 @@ void bt_free_on_gpu(const bt_gpu *gpu, const char *data);
 static inline bt_cu_address bt_address(const void *pointer) { return (uintptr_t)pointer; }
 
 /* ---- gpu_launch.c ---- */
-
-/* A kernel with its grid and arguments. */
-typedef struct {
-    int32_t number, kernel;
-    unsigned blocks;
-    void **arguments;
-    int early; /* it may start before the kernel ahead of it has ended */
-} bt_launch;
 
 buildtool_status bt_launch_now(bt_queue *queue, const bt_launch *launch);
 /* Calls the entry's generated code, whose launches are then treated as `mode` says. */

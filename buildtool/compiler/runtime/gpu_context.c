@@ -160,6 +160,8 @@ static buildtool_status load_state(bt_queue *queue, buildtool_error *error) {
             BT_CU("reset the state", copy(bt_address(frame->state) + tensor->state_offset,
                                           bt_address(frame->weights) + tensor->archive_offset, tensor->bytes, stream));
     }
+    if (program->seed_end)
+        BT_CU("reset the state", upload(bt_address(frame->state) + program->seed_end - 8, &queue->context->options.seed, 8, stream));
     return settle(queue, error);
 }
 
@@ -213,7 +215,7 @@ static buildtool_status enqueue(bt_queue *queue, const buildtool_call *call, int
     BT_TRY(bt_stage_inputs(queue));
     if (call->launch_seconds)
         BT_TRY(bt_profile(queue, call->launch_seconds));
-    else if (capturing || queue->context->entry->depends_on_data)
+    else if (capturing || queue->context->entry->depends_on_data || !queue->gpu->cu.launch_graph)
         BT_TRY(bt_issue_launches(queue, BT_LAUNCHING));
     else
         BT_TRY(bt_replay(queue));

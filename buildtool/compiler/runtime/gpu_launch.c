@@ -10,16 +10,7 @@
 buildtool_status bt_launch_now(bt_queue *queue, const bt_launch *launch) {
     const bt_gpu *gpu = queue->gpu;
     const bt_gpu_kernel *kernel = &bt_the_program.gpu_kernels[launch->kernel];
-    struct bt_cu_launch_attribute early = {.id = BT_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
-    bt_cu_launch_config config = {
-        .grid = {launch->blocks, 1, 1},
-        .block = {kernel->threads, 1, 1},
-        .shared_bytes = kernel->shared_bytes,
-        .stream = queue->stream,
-        .attributes = launch->early ? &early : NULL,
-        .attribute_count = launch->early != 0,
-    };
-    bt_cu_result result = gpu->cu.launch(&config, gpu->kernels[launch->kernel].function, launch->arguments, NULL);
+    bt_cu_result result = bt_start_kernel(gpu, launch, queue->stream);
     if (!result) return BUILDTOOL_OK;
     char action[256];
     snprintf(action, sizeof action, "launch kernel %s", kernel->name);
@@ -39,7 +30,7 @@ int bt_gpu_launch(bt_frame *frame, int32_t number, int32_t kernel, int64_t block
     if (blocks <= 0) return 0;
     bt_queue *queue = frame->backend;
     const bt_gpu_kernel *spec = &bt_the_program.gpu_kernels[kernel];
-    if (blocks > INT32_MAX)
+    if (blocks > bt_most_blocks(spec))
         return -bt_fail(queue->error, BUILDTOOL_BAD_ARGUMENT,
                         "these sizes need %" PRId64 " blocks of kernel %s, which is more than a GPU can launch", blocks,
                         spec->name);

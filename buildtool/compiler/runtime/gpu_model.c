@@ -6,20 +6,35 @@
 
 #define SHARED_BYTES_WITHOUT_OPT_IN (48 * 1024)
 
-static buildtool_status load_kernel(bt_gpu *gpu, int32_t index, int shared_limit, buildtool_error *error) {
+buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
+                                    buildtool_error *error) {
+    bt_cu_address address;
+    bt_cu_result result = gpu->cu.allocate(&address, bytes);
+    if (result == BT_CUDA_ERROR_OUT_OF_MEMORY)
+        return bt_fail(error, BUILDTOOL_OUT_OF_MEMORY, "the GPU is out of memory for %s (%zu bytes)", purpose, bytes);
+    BT_TRY(bt_cu_check(gpu, result, "allocate GPU memory", error));
+    *data = (char *)(uintptr_t)address;
+    return BUILDTOOL_OK;
+}
+
+void bt_free_on_gpu(const bt_gpu *gpu, const char *data) {
+    if (data) gpu->cu.free(bt_address(data));
+}
+
+static buildtool_status load_kernel(bt_gpu *gpu, int32_t index, buildtool_error *error) {
     const bt_gpu_kernel *kernel = &bt_the_program.gpu_kernels[index];
-    if (kernel->shared_bytes > (uint32_t)shared_limit)
+    if (kernel->shared_bytes > (uint32_t)gpu->shared_limit)
         return bt_fail(error, BUILDTOOL_UNSUPPORTED,
                        "kernel %s needs %u bytes of shared memory, but this GPU has %d; build for sm_%d", kernel->name,
-                       kernel->shared_bytes, shared_limit, gpu->capability);
+                       kernel->shared_bytes, gpu->shared_limit, gpu->capability);
     char action[256];
-    snprintf(action, sizeof action, "load kernel %s", kernel->name);
+    snprintf(action, sizeof action, "load kernel %s, for %s", kernel->name, bt_the_program.target);
     bt_cu_module module;
     BT_CU(action, load_module(&module, kernel->image));
     gpu->kernels[index].module = module;
     BT_CU(action, get_function(&gpu->kernels[index].function, module, kernel->name));
     /* The limit covers static shared memory too, of which Triton may use a little. */
-    if (kernel->shared_bytes > SHARED_BYTES_WITHOUT_OPT_IN / 2)
+    if (kernel->shared_bytes > SHARED_BYTES_WITHOUT_OPT_IN / 2 && gpu->cu.set_function_attribute)
         BT_CU(action, set_function_attribute(gpu->kernels[index].function,
                                              BT_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                              (int)kernel->shared_bytes));
@@ -27,10 +42,7 @@ static buildtool_status load_kernel(bt_gpu *gpu, int32_t index, int shared_limit
 }
 
 static buildtool_status load_kernels(bt_gpu *gpu, buildtool_error *error) {
-    int limit;
-    BT_CU("query the GPU",
-          get_attribute(&limit, BT_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device));
-    for (int32_t i = 0; i < bt_the_program.gpu_kernel_count; i++) BT_TRY(load_kernel(gpu, i, limit, error));
+    for (int32_t i = 0; i < bt_the_program.gpu_kernel_count; i++) BT_TRY(load_kernel(gpu, i, error));
     return BUILDTOOL_OK;
 }
 
@@ -47,7 +59,7 @@ void bt_device_close(buildtool_model *model) {
     bt_gpu *gpu = model->gpu;
     if (!gpu) return;
     bt_caller caller;
-    if (gpu->context && !bt_enter_gpu(gpu, &caller, NULL)) {
+    if (gpu->connected && !bt_enter_gpu(gpu, &caller, NULL)) {
         for (int32_t i = 0; i < bt_the_program.gpu_kernel_count; i++)
             if (gpu->kernels[i].module) gpu->cu.unload_module(gpu->kernels[i].module);
         bt_leave_gpu(gpu, &caller, BUILDTOOL_OK);
@@ -84,8 +96,8 @@ static buildtool_status upload(const bt_gpu *gpu, char *to, const char *from, si
 
 static buildtool_status place_weights(const bt_gpu *gpu, const char *mapping, const char **base,
                                       buildtool_error *error) {
-    uint64_t header = bt_the_program.archive_data_offset;
-    size_t bytes = bt_the_program.archive_bytes - header;
+    uint64_t header = bt_weights_start();
+    size_t bytes = bt_weights_end() - header;
     char *data;
     BT_TRY(bt_allocate_on_gpu(gpu, bt_round_up(bytes + 1, BT_BLOCK_ALIGNMENT), "the weights", &data, error));
     buildtool_status status = bytes ? upload(gpu, data, mapping + header, bytes, error) : BUILDTOOL_OK;
@@ -101,10 +113,10 @@ buildtool_status bt_device_place_weights(buildtool_model *model, const char *map
     bt_caller caller;
     buildtool_status status = bt_enter_gpu(model->gpu, &caller, error);
     if (!status) status = place_weights(model->gpu, mapping, base, error);
-    bt_unmap_archive(mapping);
+    bt_unmap_weights(mapping);
     return bt_leave_gpu(model->gpu, &caller, status);
 }
 
 void bt_device_drop_weights(buildtool_model *model, const char *base) {
-    bt_device_free(model, (void *)((uintptr_t)base + bt_the_program.archive_data_offset));
+    bt_device_free(model, (void *)((uintptr_t)base + bt_weights_start()));
 }

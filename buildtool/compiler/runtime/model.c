@@ -48,6 +48,7 @@ buildtool_status bt_model_update_weights_impl(buildtool_model *model, const char
     if (!weights) return bt_no_memory(error, "the weights");
     const char *mapping;
     buildtool_status status = bt_map_archive(path, model->options.check_weights, &mapping, error);
+    if (!status && bt_the_program.fold) status = bt_fold_weights(&mapping, model->options.threads, error);
     if (!status) status = bt_device_place_weights(model, mapping, &weights->base, error);
     if (status) {
         free(weights);

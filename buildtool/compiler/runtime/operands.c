@@ -92,13 +92,15 @@ buildtool_status bt_bind_sizes(buildtool_context *context, const buildtool_call 
 static buildtool_status check_device(const buildtool_context *context, const char *role, const bt_tensor_spec *spec,
                                      bt_operand *operand, buildtool_error *error) {
     buildtool_device device = operand->tensor->device;
-    operand->on_host = device.device_type == BUILDTOOL_CPU || device.device_type == BUILDTOOL_CUDA_HOST;
+    const int32_t type = device.device_type;
+    operand->on_host = type == BUILDTOOL_CPU || type == BUILDTOOL_CUDA_HOST || type == BUILDTOOL_ROCM_HOST;
     if (operand->on_host) return BUILDTOOL_OK;
-    if (device.device_type != BUILDTOOL_CUDA && device.device_type != BUILDTOOL_CUDA_MANAGED)
-        return REFUSE(role, spec, "has device type %d, which is neither the host (1) nor CUDA (2)", device.device_type);
-    if (!bt_the_program.gpu_capability)
-        return REFUSE(role, spec, "is on a GPU, but this package was built for %s", bt_the_program.target);
-    if (device.device_type == BUILDTOOL_CUDA && device.device_id != context->model->options.device)
+    if (type != BUILDTOOL_CUDA && type != BUILDTOOL_CUDA_MANAGED && type != BUILDTOOL_ROCM)
+        return REFUSE(role, spec, "has device type %d, which is neither the host (1), CUDA (2) nor ROCm (10)", type);
+    if (bt_device_type != (type == BUILDTOOL_ROCM ? BUILDTOOL_ROCM : BUILDTOOL_CUDA))
+        return REFUSE(role, spec, "is on %s GPU, but this package was built for %s",
+                      bt_device_type == BUILDTOOL_CPU ? "a" : "another maker's", bt_the_program.target);
+    if (type != BUILDTOOL_CUDA_MANAGED && device.device_id != context->model->options.device)
         return REFUSE(role, spec, "is on GPU %d, but the model is on GPU %d", device.device_id,
                       context->model->options.device);
     return BUILDTOOL_OK;
@@ -147,7 +149,7 @@ static buildtool_status bind_operand(const buildtool_context *context, const cha
     if (spec->written && repeats)
         return REFUSE(role, spec, "is changed in place, so it cannot be a broadcast view; pass a copy");
 
-    int gpu = bt_the_program.gpu_capability != 0;
+    int gpu = bt_device_type != BUILDTOOL_CPU;
     uintptr_t alignment = gpu ? BT_GPU_ALIGNMENT : spec->dtype_bits / 8u;
     /* An empty tensor is staged only so that kernels never see a null pointer. */
     operand->staged =

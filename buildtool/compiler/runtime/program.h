@@ -88,7 +88,7 @@ typedef struct {
 typedef struct {
     const char *target, *precision;
     const char *const *cpu_features; /* as /proc/cpuinfo spells them, ending with NULL */
-    int32_t gpu_capability;          /* 90 for sm_90; 0 in a CPU package */
+    int32_t gpu_capability;          /* 90 for sm_90; 0 for a CPU or an AMD GPU */
     int32_t default_threads;         /* 0: every usable core */
 
     int32_t dim_count, size_count;
@@ -105,6 +105,12 @@ typedef struct {
     uint64_t state_bytes;
     int32_t state_tensor_count;
     const bt_state_tensor *state_tensors;
+    uint64_t seed_end; /* where the context's seed ends in the state; 0 if the model draws no random numbers */
+
+    /* With `constant_folding: load` the archive holds raw weights, and this packs them into `folded`. That is laid out
+     * as an archive would be, and takes its place in every frame. */
+    void (*fold)(bt_frame *frame, char *folded);
+    uint64_t folded_bytes, folded_data_offset, fold_arena_bytes;
 
     uint64_t thread_scratch_bytes; /* CPU */
     uint64_t gpu_scratch_bytes;
@@ -123,6 +129,14 @@ extern const bt_program bt_the_program;
 
 /* Copies `bytes` that a kernel wrote to the host, waiting for the kernel if need be. Negative on failure. */
 int bt_read(bt_frame *frame, void *destination, const void *source, size_t bytes);
+
+/* Only a library that `buildtool debug` builds has one. Buffers, launches and sizes go by their numbers in the entry. */
+typedef struct {
+    void *(*place)(int32_t buffer, void *planned);
+    void (*bound)(int32_t size, int64_t value);
+    void (*launching)(int32_t launch);
+    void (*launched)(int32_t launch);
+} bt_debugger;
 
 /* ---- CPU ---- */
 

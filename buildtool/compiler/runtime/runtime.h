@@ -59,7 +59,20 @@ const char *bt_dtype_name(uint8_t code, uint8_t bits);
 buildtool_status bt_map_archive(const char *path, int check_data, const char **mapping, buildtool_error *error);
 buildtool_status bt_check_archive(const char *path, const char *content, uint64_t bytes, int check_data,
                                   buildtool_error *error);
-void bt_unmap_archive(const char *mapping);
+
+/* The weights as the kernels read them: the archive, or what was folded from it. */
+static inline uint64_t bt_weights_start(void) {
+    return bt_the_program.fold ? bt_the_program.folded_data_offset : bt_the_program.archive_data_offset;
+}
+static inline uint64_t bt_weights_end(void) {
+    return bt_the_program.fold ? bt_the_program.folded_bytes : bt_the_program.archive_bytes;
+}
+void bt_unmap_weights(const char *mapping);
+
+/* ---- folding.c ---- */
+
+/* Replaces a mapped archive with the weights folded from it. The archive is unmapped even on failure. */
+buildtool_status bt_fold_weights(const char **mapping, int threads, buildtool_error *error);
 
 /* ---- model.c ---- */
 
@@ -144,6 +157,8 @@ void bt_pack(const bt_operand *operand, char *dense);
 void bt_unpack(const bt_operand *operand, char *dense);
 
 /* ---- The device: cpu.c, or the gpu_ files. Closing and detaching also undo a part that failed. ---- */
+
+extern const int32_t bt_device_type;
 
 buildtool_status bt_device_open(buildtool_model *model, buildtool_error *error);
 void bt_device_close(buildtool_model *model);

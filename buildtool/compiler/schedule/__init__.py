@@ -13,6 +13,8 @@ from buildtool.compiler.schedule.kernels import launch_of
 from buildtool.compiler.schedule.masks import skip_hidden_keys
 from buildtool.compiler.schedule.memory import plan_slots
 from buildtool.compiler.schedule.merging import attach_epilogues, drop_dead_stores, merge_siblings
+from buildtool.compiler.schedule.padding import pad_strides
+from buildtool.targets import Target
 
 PASSES: dict[str, Callable[[Draft], None]] = {
     "write_in_place": write_in_place,
@@ -24,9 +26,9 @@ PASSES: dict[str, Callable[[Draft], None]] = {
 }
 
 
-def schedule(draft: Draft, disabled: frozenset[str]) -> Entry:
+def schedule(draft: Draft, disabled: frozenset[str], target: Target) -> Entry:
     drop_dead_stores(draft)
-    for name, run in PASSES.items():
+    for name, run in (PASSES | {"pad_strides": partial(pad_strides, target=target)}).items():
         if name not in disabled:
             run(draft)
     steps = tuple(nest.step or launch_of(draft, nest) for nest in draft.nests)

@@ -24,6 +24,8 @@ class Preparation:
 
     def take_from(self, context: Context) -> None:
         main = context.draft
+        if context.options.folding == "off":  # only the raw weights go; what follows from them stays in every call
+            context.constant.clear()
         writers: dict[str, list[Nest]] = defaultdict(list)
         for nest in main.nests:
             for name in nest.body.buffers_written & context.constant:

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from buildtool.compiler.ir.index import ONE, Axis, Indirect
-from buildtool.compiler.ir.kernel import Attention, Body, Loop, enclosing, row_depths
+from buildtool.compiler.ir.kernel import Body, Loop, enclosing, row_depths
+from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, find, walk
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Formula, Load, Reduce, inline
-from buildtool.compiler.lowering.draft import Draft, Nest, points, typical
+from buildtool.compiler.lowering.draft import Draft, Nest
 
 _LARGEST_BODY = 600  # terms
 _MOST_REPEATED_OPERATIONS = 8
@@ -110,8 +111,8 @@ def _reads(body: Body, name: str) -> Iterator[tuple[Load, tuple[Axis, ...]]]:
 
     for store in body.stores:
         yield from visit(store, body.axes)
-    if isinstance(body, Attention):
-        yield from visit(body.score, (body.batch, body.head, body.row, body.key_axis))
+    for value, loops in body.inner_values:
+        yield from visit(value, loops)
 
 
 def _takes_reduction(body: Body, loops: tuple[Axis, ...]) -> bool:

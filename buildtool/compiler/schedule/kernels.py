@@ -26,7 +26,14 @@ def launch_of(draft: Draft, nest: Nest) -> Launch:
     names = {name: f"in{number}" for number, name in enumerate(read)}
     names |= {name: f"out{number}" for number, name in enumerate(name for name in used if name not in names)}
     parameters = tuple(
-        Parameter(names[buffer.name], buffer.dtype, buffer.elements, buffer.name not in read, buffer.role == "weight")
+        Parameter(
+            names[buffer.name],
+            buffer.dtype,
+            buffer.elements,
+            buffer.name not in read,
+            buffer.role == "weight",
+            buffer.alignment,
+        )
         for buffer in map(draft.buffers.__getitem__, names)
     )
     return Launch(Kernel(parameters, rename_buffers(body, names)), tuple(names), nest.origins)

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 
 from buildtool.compiler.ir.program import Assert, Buffer, Enter, Invoke, Launch, Leave, Step
-from buildtool.compiler.lowering.draft import typical
+from buildtool.compiler.ir.ranges import typical
 
 
 def lifetimes(buffers: Mapping[str, Buffer], steps: Sequence[Step]) -> dict[str, tuple[int, int]]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from buildtool.compiler.ir.index import ONE, Axis, Index, unflatten
 from buildtool.compiler.ir.kernel import Body, Loop, Store
+from buildtool.compiler.ir.ranges import points
 from buildtool.compiler.ir.term import find, substitute, walk
 from buildtool.compiler.ir.value import TRUE, Load, Reduce, replace_terms
-from buildtool.compiler.lowering.draft import Draft, Nest, points
+from buildtool.compiler.lowering.draft import Draft, Nest
 
 _LARGEST_BODY = 900  # terms
 _SMALL = 1 << 14  # points: so little work that starting it is most of its cost

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import json
-import logging
+import math
 import select
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,6 @@ from buildtool.errors import CompileError
 
 PATIENCE = 120.0  # seconds of silence after which a candidate is taken to hang
 
-_log = logging.getLogger(__name__)
-
 
 @dataclass(eq=False)
 class Trial:
@@ -32,30 +31,36 @@ class Trial:
     name: str
     sizes: dict[str, int]
     candidates: list[Configuration]
+    warn: Callable[[str], None]
     runnables: dict[int, Any] = field(default_factory=dict)  # by candidate
     seconds: dict[int, float] = field(default_factory=dict)
+    dropped: set[int] = field(default_factory=set)
+    is_cut_short: bool = False  # by the budget
 
     def drop(self, number: int, reason: str) -> None:
         self.runnables.pop(number, None)
-        _log.warning("%s: dropped the candidate %s because %s", self.name, dict(self.candidates[number]), reason)
+        self.dropped.add(number)
+        self.warn(f"{self.name}: dropped the candidate {dict(self.candidates[number])} because {reason}")
 
 
-def run_trials(trials: Sequence[Trial], bench: str, threads: int, lock: Path) -> Iterator[Trial]:
-    """Yields each trial once its `seconds` are known. Builds that share `lock` take turns."""
+def run_trials(
+    trials: Sequence[Trial], bench: str, threads: int, lock: Path, deadline: float | None
+) -> Iterator[Trial]:
+    """Yields each trial once its `seconds` are known, until the deadline. Builds that share `lock` take turns."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     with lock.open("a") as held:
         fcntl.flock(held, fcntl.LOCK_EX)  # two at once would mislead each other
-        yield from _run_in_turn(list(trials), bench, threads)
+        yield from _run_in_turn(list(trials), bench, threads, deadline or math.inf)
 
 
-def _run_in_turn(pending: list[Trial], bench: str, threads: int) -> Iterator[Trial]:
-    while pending:
+def _run_in_turn(pending: list[Trial], bench: str, threads: int, deadline: float) -> Iterator[Trial]:
+    while pending and time.monotonic() < deadline:
         described = [
             {"kernel": serialise.dumps(trial.kernel), "sizes": trial.sizes, "candidates": list(trial.runnables.items())}
             for trial in pending
         ]
         suspect = None
-        for message in _messages({"bench": bench, "threads": threads, "trials": described}, PATIENCE):
+        for message in _messages({"bench": bench, "threads": threads, "trials": described}, deadline):
             if "trying" in message:
                 suspect = message["trying"]
             elif "dropped" in message:
@@ -70,7 +75,7 @@ def _run_in_turn(pending: list[Trial], bench: str, threads: int) -> Iterator[Tri
                 pending[0].drop(suspect, message["ended"])  # type: ignore[arg-type]
 
 
-def _messages(job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
+def _messages(job: dict[str, Any], deadline: float) -> Iterator[dict[str, Any]]:
     """What the child reports, and then how it ended."""
     with tempfile.TemporaryFile("w+") as request, tempfile.TemporaryFile("w+", errors="replace") as complaints:
         json.dump(job, request)
@@ -81,7 +86,7 @@ def _messages(job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
         ) as child:
             assert child.stdout
             try:
-                while select.select([child.stdout], [], [], patience)[0]:
+                while select.select([child.stdout], [], [], max(min(PATIENCE, deadline - time.monotonic()), 0))[0]:
                     if not (line := child.stdout.readline()):
                         status = child.wait()
                         complaints.seek(0)
@@ -89,6 +94,7 @@ def _messages(job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
                         yield {"ended": f"it crashed with signal {-status}" if status < 0 else f"it failed: {last}"}
                         return
                     yield json.loads(line)
-                yield {"ended": f"it gave no answer in {patience:g} seconds"}
+                if time.monotonic() < deadline:
+                    yield {"ended": f"it gave no answer in {PATIENCE:g} seconds"}
             finally:
                 child.kill()

@@ -13,7 +13,7 @@ from buildtool.compiler.backends.cpu import configurations
 from buildtool.compiler.backends.cpu.kernels import declaration, kernel_source, on_matrix_unit, tile_set
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import launcher
-from buildtool.compiler.ir.kernel import Attention, Kernel
+from buildtool.compiler.ir.kernel import Attention, Kernel, Reweighing
 from buildtool.compiler.ir.program import Configuration, Program, Tuning
 from buildtool.compiler.options import Workshop
 from buildtool.compiler.toolchain import SUPPORT, Toolchain, Unit, identify, support_digest
@@ -36,8 +36,19 @@ class CpuBackend:
             f"-DBT_THREAD_SCRATCH={_THREAD_SCRATCH}",
         )
 
-    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], most: int) -> list[Configuration]:
-        return configurations.candidates(kernel, sizes, self._target, most)
+    def candidates(
+        self, kernel: Kernel, sizes: Mapping[str, int], most: int, wide: bool = False
+    ) -> list[Configuration]:
+        return configurations.candidates(kernel, sizes, self._target, most, wide)
+
+    def variations(self, configuration: Configuration) -> list[Configuration]:
+        return [tuple((name, 1 - value if name == "down_first" else value) for name, value in configuration)]
+
+    def can_score(self, kernel: Kernel, configuration: Configuration) -> bool:
+        return "block_depth" in dict(configuration)
+
+    def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None:
+        return next(configurations.faults(dict(configuration), self._target), None)
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
         return [None] * len(variants)
@@ -70,6 +81,8 @@ class CpuBackend:
         for kernel in names:
             if (tiles := tile_set(kernel)) and isinstance(kernel.body, Attention):
                 needs |= dict.fromkeys([("tiles.c", tiles if tiles == "pairs" else "float32"), ("attention.c", tiles)])
+            elif isinstance(kernel.body, Reweighing):
+                needs |= dict.fromkeys([("tiles.c", tiles), ("reweighing.c", tiles)])
             elif on_matrix_unit(kernel.body, self._target):
                 needs["matrix_unit.c", tiles] = None
             elif tiles:

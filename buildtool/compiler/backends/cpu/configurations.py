@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.cpu.kernels import on_matrix_unit
 from buildtool.compiler.ir import dtypes
@@ -14,9 +14,14 @@ from buildtool.targets import CpuTarget
 _LEVEL_TWO_BYTES = 1 << 20
 # Multiply-adds that could have been done while a byte arrives from beyond the second cache, or from that cache.
 _FAR_BYTE, _NEAR_BYTE = 1.2, 0.05
+# A block's rows, columns and depth.
+_BLOCKS = (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
+_WIDE_BLOCKS = (12, 24, 48, 96, 192, 288, 512, 1024), (32, 64, 128, 256, 512, 1024), (128, 256, 384, 768, 1152, 1 << 14)
 
 
-def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget, most: int) -> list[Configuration]:
+def candidates(
+    kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget, most: int, wide: bool
+) -> list[Configuration]:
     """The order of a configuration's entries is the one that the drivers in `support` read."""
     body = kernel.body
     if isinstance(body, Attention):
@@ -28,20 +33,29 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int], target: CpuTarget, most
     shape = _Shape(kernel, body, sizes, target)
     if on_matrix_unit(body, target):
         return _for_matrix_unit(shape)[:most]
-    space = itertools.product(
-        (4, 3, 2) if target.lanes == 16 else (1,), (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
-    )
+    space = itertools.product((4, 3, 2) if target.lanes == 16 else (1,), *(_WIDE_BLOCKS if wide else _BLOCKS))
     distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
     for choice in space:
         distinct.setdefault(shape.effective(*choice), choice)
     ranked = sorted(distinct.items(), key=lambda item: shape.cost(*item[0]))
     # The model is rough, so the list that gets timed should differ in more than one respect.
     chosen: list[tuple[int, ...]] = []
-    for _, blocks in ranked:
-        if len(chosen) < most and sum(other[:2] == blocks[:2] for other in chosen) < max(most // 4, 2):
-            chosen.append(blocks)
+    for _, choice in ranked:
+        if len(chosen) < most and sum(other[:2] == choice[:2] for other in chosen) < max(most // 4, 2):
+            chosen.append(choice)
     names = ("tile_panels", "block_rows", "block_columns", "block_depth")
     return [(*zip(names, choice, strict=True), ("down_first", int(shape.down_first))) for choice in chosen]
+
+
+def faults(settings: Mapping[str, int], target: CpuTarget) -> Iterator[str]:
+    """What every configuration must satisfy."""
+    widths = (2,) if "copies_rows" in settings else (1, 2, 3, 4) if target.lanes == 16 else (1,)
+    if settings.get("tile_panels", widths[0]) not in widths:
+        yield f"tile_panels is {settings['tile_panels']}, and this kernel has tiles for {', '.join(map(str, widths))}"
+    for name, size in settings.items():
+        step = {"block_depth": 4, "block_keys": PANEL}.get(name, 1)
+        if name.startswith("block_") and (not 0 < size <= 1 << 20 or size % step):
+            yield f"{name} is {size}, and must be a multiple of {step} from {step} to 2^20"
 
 
 def _for_matrix_unit(shape: _Shape) -> list[Configuration]:

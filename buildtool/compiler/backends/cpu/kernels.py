@@ -22,9 +22,9 @@ from buildtool.compiler.ir.index import (
     total,
     unflatten,
 )
-from buildtool.compiler.ir.kernel import Attention, Body, Contraction, Kernel, Loop, row_depth
+from buildtool.compiler.ir.kernel import Attention, Body, Contraction, Kernel, Loop, Reweighing, operand_axes, row_depth
 from buildtool.compiler.ir.term import find, substitute
-from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce
+from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce, Value
 from buildtool.compiler.lowering.products import uses_matrix_unit
 from buildtool.targets import CpuTarget
 
@@ -43,6 +43,8 @@ def kernel_source(kernel: Kernel, name: str, target: CpuTarget) -> str:
         launch = writer.contraction(body)
     elif isinstance(body, Attention):
         launch = writer.attention(body)
+    elif isinstance(body, Reweighing):
+        launch = writer.reweighing(body)
     else:
         assert isinstance(body, Loop)
         launch = writer.loop(body)
@@ -53,7 +55,7 @@ def kernel_source(kernel: Kernel, name: str, target: CpuTarget) -> str:
 def tile_set(kernel: Kernel) -> str | None:
     """Which of the drivers' variants the kernel needs."""
     body = kernel.body
-    if not isinstance(body, Contraction | Attention):
+    if not isinstance(body, Contraction | Attention | Reweighing):
         return None
     if body.arithmetic == "int8":
         return "bytes" if kernel.dtypes[body.operands[0].buffer] == "uint8" else "words"
@@ -136,9 +138,7 @@ class _Writer:
             f"bt_parallel(frame, run_task, arguments, bt_ceil_div({c_index(position.extent)}, {c_index(step)}));",
         ]
 
-    def _block_function(
-        self, name: str, leading: Sequence[Axis], row: Axis, column: Axis, score: Attention | None
-    ) -> None:
+    def _block_function(self, name: str, leading: Sequence[Axis], row: Axis, column: Axis, score: Value | None) -> None:
         """A pass over a block of results: the epilogue; or attention's scores, changed where they are."""
         values = self._values()
         values.line("const bt_block b = *block;")
@@ -156,7 +156,7 @@ class _Writer:
                 if tile_set(self.kernel) in ("bytes", "words"):
                     values.line(f"bt_convert_sums({values.slot_address});")
                 if score:
-                    changed = values.vector(substitute(score.score, bindings))
+                    changed = values.vector(substitute(score, bindings))
                     values.line(f"v_store_float32({values.slot_address}, {changed}, BT_LANES);")
                 else:
                     values.store_all(self.kernel.body.stores, bindings)
@@ -184,25 +184,47 @@ class _Writer:
         return [f"const bt_product product = {{{fields}}};", call]
 
     def attention(self, body: Attention) -> list[str]:
-        values, first = self._values(), dict.fromkeys((body.row, body.key_axis, body.depth, body.column), ZERO)
-        starts = [f"(const char *)({values.address(x.buffer, substitute(x.index[0], first))})" for x in body.operands]
-        steps = [
-            values.index((x.index[0].stride(axis) or ZERO) * dtypes.BYTES[self.kernel.dtypes[x.buffer]])
-            for x, axis in zip(body.operands, (body.row, body.key_axis, body.key_axis), strict=True)
-        ]
+        values = self._values()
+        starts, steps = zip(*self._rows(values, body), strict=True)
         values.line("return (bt_head){", *indented(f"{field}," for field in starts + steps), "};")
         self._function("bt_head", "locate", "int64_t batch, int64_t head", values)
         values = self._values()
         values.line(f"return {values.index(body.keys_end)};")
         self._function("int64_t", "keys_end", "int64_t row", values)
-        self._block_function("score", [body.batch, body.head], body.row, body.key_axis, body)
+        self._block_function("score", [body.batch, body.head], body.row, body.key_axis, body.score)
         self._block_function("finish", [body.batch, body.head], body.row, body.column, None)
         axes = body.batch, body.head, body.row, body.key_axis, body.depth, body.column
-        fields = f"arguments, {', '.join(c_index(axis.extent) for axis in axes)}, {int(body.zero_masked_rows)}"
+        fields = f"arguments, {', '.join(c_index(axis.extent) for axis in axes)}, BT_{body.variant.upper()}"
         return [
             f"const bt_attention attention = {{{fields}, locate, keys_end, score, finish}};",
             f"bt_attend_{tile_set(self.kernel)}(frame, &attention, configuration);",
         ]
+
+    def _rows(self, values: Values, body: Attention | Reweighing) -> list[tuple[str, str]]:
+        """Where each operand starts, and the bytes from one of its rows to the next."""
+        return [
+            (
+                f"(const char *)({values.address(x.buffer, substitute(x.index[0], {sequence: ZERO, inner: ZERO}))})",
+                values.index((x.index[0].stride(sequence) or ZERO) * dtypes.BYTES[self.kernel.dtypes[x.buffer]]),
+            )
+            for x, sequence, inner in operand_axes(body)
+        ]
+
+    def reweighing(self, body: Reweighing) -> list[str]:
+        values = self._values()
+        for number, (start, step) in enumerate(self._rows(values, body)):
+            values.line(f"operands[{number}] = (bt_rows){{{start}, {step}}};")
+        self._function("void", "locate", "int64_t group, int64_t fold, bt_rows *operands", values)
+        self._block_function("weigh", [body.group, body.fold], body.row, body.key_axis, body.weight)
+        self._block_function("finish", [body.group], body.row, body.column, None)
+        extents, depths = (
+            ", ".join(c_index(axis.extent) for axis in axes)
+            for axes in ((body.group, body.fold, body.row, body.key_axis, body.column), body.depths)
+        )
+        fields = (
+            f"arguments, {extents}, {{{depths}}}, {len(body.pairs)}, {int(bool(body.value))}, locate, weigh, finish"
+        )
+        return [f"const bt_reweighing job = {{{fields}}};", "bt_reweigh(frame, &job);"]
 
 
 def _cost(body: Loop, inner_axes: int) -> Index:

@@ -141,7 +141,7 @@ class Values(Emitter):
             return spell(value, [self.element(argument) for argument in value.arguments])
         assert isinstance(value, Load)
         stored, read = self.kernel.dtypes[value.buffer], f"{value.buffer}[{self.index(value.index[0])}]"
-        read = f"bt_widen_{stored}({read})" if stored in dtypes.HALVES else f"{read} != 0" if stored == "bool" else read
+        read = f"bt_widen_{stored}({read})" if stored in dtypes.NARROW else f"{read} != 0" if stored == "bool" else read
         condition = self._condition(value.guard, in_use)
         return f"{condition} ? {read} : 0" if condition else read
 
@@ -151,7 +151,7 @@ class Values(Emitter):
 
     def _whole_vector(self, value: Value, lane: Axis) -> str | None:
         if isinstance(value, Slot):
-            return f"v_load_float32({self.slot_address}, BT_LANES)"
+            return f"v_load_float32({self.slot_address}{' + b.stride / 2' * (value.name == 'product1')}, BT_LANES)"
         if isinstance(value, NonNegative):
             step, start = value.index.stride(lane), value.index.split(lane)[1]
             if step is ONE:
@@ -176,7 +176,7 @@ class Values(Emitter):
     def _vector_load(self, load: Load, lane: Axis) -> str | None:
         stored, offset, count = self.kernel.dtypes[load.buffer], load.index[0], self._counts[lane]
         step, start = offset.stride(lane), offset.split(lane)[1]
-        if load.dtype not in _VECTORS or step is None or self.lane_of(load.guard):
+        if load.dtype not in _VECTORS or stored in dtypes.FP8 or step is None or self.lane_of(load.guard):
             return None
         if step is ONE:
             read = f"v_load_{stored}({self.address(load.buffer, start)}, {count})"
@@ -265,6 +265,8 @@ class Values(Emitter):
         """The float32 that a whole vector is stored from, if the store has such a form."""
         if not lane or store.index[0].stride(lane) is not ONE or self.lane_of(store.guard):
             return None
+        if self.kernel.dtypes[store.buffer] in dtypes.FP8:
+            return None
         match store.value:
             case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high)), "float32") as clamped,), to):
                 least, most = dtypes.limits(to)
@@ -288,7 +290,7 @@ class Values(Emitter):
                 element = f"{before} {'|' if stored == 'bool' else '+'} {element}"
             elif store.combine == "max":
                 element = f"bt_max({place}, {element})"
-            statement = f"{place} = {f'bt_narrow_{stored}({element})' if stored in dtypes.HALVES else element};"
+            statement = f"{place} = {f'bt_narrow_{stored}({element})' if stored in dtypes.NARROW else element};"
             condition, each = (
                 self._condition(store.guard, (lane and f"lane < {count}") or ""),
                 "BT_EACH_LANE(lane) " * bool(lane),

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 from buildtool.compiler.backends.gpu.signature import Matrix
 from buildtool.compiler.backends.gpu.values import power_of_two
-from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT, Writer, copy_engine_takes, dot_precision
+from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT, Writer, copy_engine_takes
 from buildtool.compiler.ir.index import Axis, Index, ceil_divide, lies_below, maximum, minimum, unflatten
 from buildtool.compiler.ir.kernel import Attention
 from buildtool.compiler.ir.term import substitute
@@ -80,7 +80,13 @@ class AttentionWriter(Writer):
             with self._loop(index(seen_by_all), index(end)):
                 self._attend(body.score, inside=keys.divisor % width == 0)
         result = "sums * (1.0 / total)"
-        values.line(f"result = tl.where(total == 0, 0.0, {result})" if body.zero_masked_rows else f"result = {result}")
+        if body.variant == "statistics":
+            result = (
+                f"tl.where(column == 0, largest * {math.log(2) if _without_scale(body.score)[1] else 1.0!r}, total)"
+            )
+        values.line(
+            f"result = tl.where(total == 0, 0.0, {result})" if body.variant == "zeros" else f"result = {result}"
+        )
         values.slots["result"] = "result"
         values.store_all(body.stores, body.axes)
         return block.extent
@@ -116,7 +122,7 @@ class AttentionWriter(Writer):
         value = substitute(body.value, {body.key_axis: self.key_down.index})
         keys = f"{keys}.T" if keys else self.tile(key, (self.depth_down, body.key_axis), (padded(body.depth), width))
         attended = attended or self.tile(value, (self.key_down, body.column), (width, padded(body.column)))
-        precision = repr(dot_precision(body.arithmetic))
+        precision = repr(self.dot_precision(body.arithmetic))
 
         values.line(f"keys = {keys}", f"attended = {attended}")
         values.line(f"products = bt.dot(queries, keys, tl.zeros(({height}, {width}), tl.float32), {precision})")

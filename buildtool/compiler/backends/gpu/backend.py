@@ -7,7 +7,7 @@ from typing import Any
 
 from buildtool.compiler.backends.c_text import c_index, c_string
 from buildtool.compiler.backends.emitter import indented
-from buildtool.compiler.backends.gpu import configurations
+from buildtool.compiler.backends.gpu import configurations, legality
 from buildtool.compiler.backends.gpu.bench import Driver
 from buildtool.compiler.backends.gpu.compiling import Binary, compile_all, tools_digest
 from buildtool.compiler.backends.gpu.kernels import gather_source, kernel_source
@@ -15,7 +15,7 @@ from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_BYTES, Ma
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import arguments_structure, launcher, unpacked_sizes
 from buildtool.compiler.ir import dtypes, serialise
-from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.kernel import Contraction, Kernel
 from buildtool.compiler.ir.program import Configuration, Program, Tuning
 from buildtool.compiler.options import Workshop
 from buildtool.compiler.toolchain import Unit
@@ -32,8 +32,22 @@ class GpuBackend:
     def __init__(self, target: GpuTarget, workshop: Workshop) -> None:
         self._target, self._workshop = target, workshop
 
-    def candidates(self, kernel: Kernel, sizes: Mapping[str, int], most: int) -> list[Configuration]:
-        return configurations.candidates(kernel, sizes, self._target, most)
+    def candidates(
+        self, kernel: Kernel, sizes: Mapping[str, int], most: int, wide: bool = False
+    ) -> list[Configuration]:
+        return configurations.candidates(kernel, sizes, self._target, most, wide)
+
+    def variations(self, configuration: Configuration) -> list[Configuration]:
+        settings = dict(configuration)
+        changes = ((name, value) for name in settings for value in configurations.UNSCORED.get(name, ())[1:])
+        return [tuple((settings | {name: value}).items()) for name, value in changes]
+
+    def can_score(self, kernel: Kernel, configuration: Configuration) -> bool:
+        usual = all(value == configurations.UNSCORED.get(name, (value,))[0] for name, value in configuration)
+        return usual and isinstance(kernel.body, Contraction)
+
+    def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None:
+        return next(legality.faults(dict(configuration), self._target), None)
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
         return [None if isinstance(result, Binary) else str(result) for result in self._compile(variants)]
@@ -81,6 +95,7 @@ class GpuBackend:
             [Unit("images", images)],
             [f"extern const unsigned char {_image(binary)}[];" for binary in binaries.values()],
         )
+        code.sources = {f"{binary.source.name}.py": binary.source.text for binary in binaries.values()}
         for kernel, name in program.kernel_names.items():
             variants = [Variant(kernel, name, configuration) for configuration in tuning.by_kernel[kernel.digest]]
             cases = []

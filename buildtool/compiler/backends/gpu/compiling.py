@@ -88,7 +88,8 @@ def _binary(source: Source, target: GpuTarget, folder: Path, worker: _Worker) ->
         "name": source.name,
         "signature": {argument.name: argument.triton_type for argument in source.arguments},
         "divisors": [argument.divisor for argument in source.arguments],
-        "capability": target.capability,
+        "target": ["hip", target.name, 64] if target.is_amd else ["cuda", target.capability, 32],
+        "options": dict(source.options),
         "warps": source.warps,
         "stages": source.stages,
     }

@@ -8,28 +8,38 @@ from collections.abc import Mapping
 from buildtool.compiler.backends.gpu.attention import padded
 from buildtool.compiler.backends.gpu.loops import has_rows
 from buildtool.compiler.backends.gpu.product_model import ProductModel, Settings
+from buildtool.compiler.backends.gpu.signature import AMD_OPTIONS
 from buildtool.compiler.backends.gpu.values import is_window, power_of_two
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, product
-from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Loop, row_depth
+from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Loop, Reweighing, row_depth
 from buildtool.compiler.ir.program import Configuration
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
 _WIDEST_ROW = 8192
+# The settings that no cost model sees, each with its usual value first.
+UNSCORED = {"group_rows": (1, 4, 8), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2), "waves_per_eu": (0, 2)}
 
 
-def candidates(kernel: Kernel, sizes: Mapping[str, int], target: GpuTarget, most: int) -> list[Configuration]:
+def candidates(
+    kernel: Kernel, sizes: Mapping[str, int], target: GpuTarget, most: int, wide: bool
+) -> list[Configuration]:
     body = kernel.body
     if isinstance(body, Contraction):
-        found = ProductModel(kernel, body, sizes, target).ranked(most)
+        found = ProductModel(kernel, body, sizes, target, wide).ranked(most)
+        found = [settings | {"group_rows": 1} for settings in found]
     elif isinstance(body, Attention):
         found = _attentions(kernel, body, sizes, target)
+    elif isinstance(body, Reweighing):
+        found = _reweighings(kernel, body, target)
     else:
         assert isinstance(body, Loop)
         found = _rows(body, sizes, target) if has_rows(body) else _pointwise(body, sizes, target)
+    if target.is_amd and not isinstance(body, Loop):
+        found = [settings | {name: UNSCORED[name][0] for name in AMD_OPTIONS} for settings in found]
     return list(dict.fromkeys(tuple(settings.items()) for settings in found))[:most]
 
 
@@ -91,3 +101,12 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
             engine = int(engine and target.capability >= 90 and size == 2)
             found.append(settings | {"copy_engine": engine, "two_loops": int(keys > 256 or engine)})
     return found[: len(shapes)]
+
+
+def _reweighings(kernel: Kernel, body: Reweighing, target: GpuTarget) -> list[Settings]:
+    row_bytes = dtypes.BYTES[kernel.dtypes[body.operands[0].buffer]] * sum(map(padded, (*body.depths, body.depths[0])))
+    fitting = [side for side in (64, 32) if 4 * side * row_bytes <= target.shared_bytes]
+    fitting[1:] = [SMALLEST_DOT]
+    return [
+        {"block_rows": side, "block_keys": side, "warps": 4, "stages": 1 + (side > SMALLEST_DOT)} for side in fitting
+    ]

@@ -29,7 +29,7 @@ def prefetch(weights, BYTES: tl.constexpr):
 @triton.jit
 def load(pointer, mask):
     pointer, mask = tl.broadcast(pointer, mask)
-    return tl.load(pointer, mask, other=0)
+    return tl.load(pointer, mask, other=0.0 if pointer.dtype.element_ty.is_fp8() else 0)
 
 
 @triton.jit

@@ -6,16 +6,21 @@ from buildtool.compiler.backends.c_text import size_name
 from buildtool.compiler.backends.gpu.attention import AttentionWriter
 from buildtool.compiler.backends.gpu.loops import PointwiseWriter, RowWriter, has_rows
 from buildtool.compiler.backends.gpu.products import ProductWriter
-from buildtool.compiler.backends.gpu.signature import Argument, Pointer, Size, Source, module_text
+from buildtool.compiler.backends.gpu.reweighing import ReweighingWriter
+from buildtool.compiler.backends.gpu.signature import AMD_OPTIONS, Argument, Pointer, Size, Source, module_text
 from buildtool.compiler.backends.gpu.values import Values
 from buildtool.compiler.backends.gpu.writer import Writer
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.index import ONE, ZERO
-from buildtool.compiler.ir.kernel import Attention, Contraction
+from buildtool.compiler.ir.kernel import Attention, Contraction, Reweighing
 from buildtool.compiler.toolchain import digest_of
 from buildtool.targets import GpuTarget
 
-_WRITERS: dict[type, type[Writer]] = {Contraction: ProductWriter, Attention: AttentionWriter}
+_WRITERS: dict[type, type[Writer]] = {
+    Contraction: ProductWriter,
+    Attention: AttentionWriter,
+    Reweighing: ReweighingWriter,
+}
 
 
 def kernel_source(variant: Variant, target: GpuTarget) -> Source:
@@ -26,14 +31,17 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
         writer = _WRITERS.get(type(kernel.body), PointwiseWriter)(Values(kernel), settings, target)
     blocks = writer.write()
     arguments = (
-        *(Pointer(parameter.name, parameter.dtype) for parameter in kernel.parameters),
+        *(Pointer(parameter.name, parameter.dtype, parameter.alignment) for parameter in kernel.parameters),
         *(Size(size_name(symbol), symbol.index, writer.values.bits) for symbol in kernel.sizes),
         *writer.extra_arguments,
     )
     name = f"{variant.name}_{digest_of(variant.configuration)[:6]}"
     lines = [f"# {', '.join(f'{key} {value}' for key, value in settings.items())}", *writer.values.scopes[0].lines]
     text = module_text(name, arguments, lines)
-    return Source(name, text, arguments, blocks, settings["warps"], settings.get("stages", 1), writer.starts_early)
+    options = tuple((key, value) for key, value in settings.items() if key in AMD_OPTIONS)
+    return Source(
+        name, text, arguments, blocks, settings["warps"], settings.get("stages", 1), writer.starts_early, options
+    )
 
 
 def gather_source(rank: int, block: int) -> Source:

@@ -19,7 +19,7 @@ from buildtool.targets import GpuTarget
 Settings = dict[str, int]
 
 _MOST_PREFETCHED_BYTES = 16 << 20
-_RATES = {"float32": 500, "tf32": 2048, "int8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
+_RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,10 @@ class Costs:
 
 
 class ProductModel:
-    def __init__(self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: GpuTarget) -> None:
+    def __init__(
+        self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: GpuTarget, wide: bool = False
+    ) -> None:
+        self.is_wide = wide
         self.target, self.is_tripled = target, body.arithmetic == "float32"
         self.groups, self.rows, self.columns, self.taps, self.depth = (
             max(axis.extent.at(sizes), 1) for axis in (*body.axes, body.tap, body.depth)
@@ -98,7 +101,7 @@ class ProductModel:
         depths = fitting({4: (16, 32, 64), 2: (16, 32, 64, 128, 256), 1: (32, 64, 128, 256)}[self.size], self.depth)
         if self.columns % 192 == 0 and self.rows > 64 and not self.is_tripled:
             widths.append(192)
-        for height, width, depth in itertools.product(heights, widths, depths[-3:]):
+        for height, width, depth in itertools.product(heights, widths, depths if self.is_wide else depths[-3:]):
             if height * width <= (128 * 128 if self.is_tripled else 128 * 256) and (width != 192 or height >= 64):
                 yield from self._variations({"block_rows": height, "block_columns": width, "block_depth": depth})
 
@@ -107,14 +110,14 @@ class ProductModel:
         steps, tiles, processors = self._steps(tile), self._tiles(tile), self.target.multiprocessors
         area = height * width * (4 if self.is_tripled else 1)
         choices = {
-            "warps": (8,) if area > 128 * 128 else (4, 8) if area == 128 * 128 else (4,),
-            "stages": (2, 3, 4, 6),
+            "warps": (8,) if area > 128 * 128 else (4, 8) if area >= (64 if self.is_wide else 128) * 128 else (4,),
+            "stages": (1, 2) if self.target.is_amd else (2, 3, 4, 5, 6, 8) if self.is_wide else (2, 3, 4, 6),
             "copy_engine": (0, 1 + self.copies_result) if self.copies_right and height >= 64 else (0,),
             "persistent": (0, 1, 2) if tiles > processors and area >= 64 * 128 else (0,),
             "halves": (0, 1) if area >= 128 * 128 and width >= 128 else (0,),
             "splits": [
                 count
-                for count in (1, 2, 3, 4, 6, 8)
+                for count in ((1,) if self.target.is_amd else (1, 2, 3, 4, 6, 8))
                 if count == 1
                 or (
                     2 * count <= steps and tiles <= min(2 * processors // count, most_split_tiles(count, height, width))
@@ -171,7 +174,7 @@ class ProductModel:
             c.byte * (height + width) * crowd + c.pointer_byte * by_pointer + c.guarded_byte * height * self.is_guarded
         )
         fetch *= depth * self.size * (1 + c.short_line * (depth * self.size < 128))
-        latency = (c.latency + c.engine_latency * engine) / (s["stages"] - 1)
+        latency = (c.latency + c.engine_latency * engine) / max(s["stages"] - 1, 0.5)
         busy = _softened_max(arithmetic, fetch)
         step = _softened_max(together * busy, busy + c.stall + c.pointer_stall * bool(by_pointer), latency)
 

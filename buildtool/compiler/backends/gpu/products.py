@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_COUNTERS, SCRATCH_SUMS, Matrix, Size
-from buildtool.compiler.backends.gpu.writer import Writer, copy_engine_takes, dot_precision
+from buildtool.compiler.backends.gpu.writer import Writer, copy_engine_takes
 from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, ceil_divide, maximum, minimum, unflatten
 from buildtool.compiler.ir.kernel import Contraction, Kernel, Store
 from buildtool.compiler.ir.term import substitute
@@ -69,6 +69,7 @@ class ProductWriter(Writer):
                 count = index(splits) if splits.constant else self.takes(Size("splits", splits, 32))
                 values.line(f"tile, split = block // {count}, block % {count}")
             group, row_tile, column_tile = unflatten(tile, [body.group.extent, down, across])
+            row_tile, column_tile = self._grouped(row_tile, column_tile, down, across)
             values.line(f"group = {index(group)}", f"first_row = {index(row_tile * self.height)}")
             values.line(f"first_column = {index(column_tile * self.width)}")
             values.bind_block(body.row, "first_row", self.height, "[:, None]")
@@ -79,6 +80,14 @@ class ProductWriter(Writer):
                 blocks.enter_context(values.block(["if is_last:"], [body.column]))
             self._finish()
         return minimum(tile.extent, resident) if resident else tile.extent * splits
+
+    def _grouped(self, row: Index, column: Index, down: Index, across: Index) -> tuple[Index, Index]:
+        """Walks `group_rows` rows of tiles a column at a time, so that neighbouring blocks share both operands."""
+        if (count := self.settings["group_rows"]) == 1:
+            return row, column
+        first, within = row // count * count, row % count * across + column
+        height = minimum(down - first, count)
+        return first + within % height, within // height
 
     def _splits(self, tiles: Index) -> Index:
         """One, where there are more tiles than the scratch memory holds; the GPU is full by then."""
@@ -112,7 +121,7 @@ class ProductWriter(Writer):
             for part in self.parts:
                 values.line(f"right_for_{part.sums} = {self._right(part, downward, depth)}")
             for part in self.parts:
-                precision = dot_precision(body.arithmetic)
+                precision = self.dot_precision(body.arithmetic)
                 values.line(f"{part.sums} = bt.dot(left, right_for_{part.sums}, {part.sums}, {precision!r})")
 
     def _right(self, part: _Part, downward: Axis, depth: int) -> str:

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 from buildtool.compiler.ir.index import Index
 
-_SHORT_TYPES = {"bool": "i8", "uint8": "u8", "bfloat16": "bf16"}
+_SHORT_TYPES = {
+    "bool": "i8",
+    "uint8": "u8",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e4m3fnuz": "fp8e4b8",
+}
+AMD_OPTIONS = ("matrix_instr_nonkdim", "kpack", "waves_per_eu")  # settings that go to Triton's compiler as they are
 
 
 def _short(dtype: str) -> str:
@@ -86,6 +93,7 @@ class Source:
     warps: int
     stages: int
     starts_early: bool
+    options: tuple[tuple[str, int], ...] = ()
 
 
 def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str]) -> str:

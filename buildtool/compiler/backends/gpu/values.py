@@ -31,6 +31,7 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ANY_DTYPE = {"abs": "tl.abs", "max": "bt.maximum", "min": "bt.minimum", "where": "tl.where", "sigmoid": "bt.sigmoid"}
 _ANY_DTYPE |= {op: f"bt.{op}" for op in ("quotient", "rest", "shift_left", "shift_right")}
 _FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "exp": "tl.exp", "tanh": "bt.tanh"}
+_TRITON_TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e4m3fnuz": "float8e4b8"}
 _LONG_SUM = 128  # additions to one float32, beyond which it is kept in double
 _UNROLLED = 9
 _TILE_MARGIN = 1 << 24  # lanes past the end of a block still compute their indices
@@ -41,7 +42,7 @@ def power_of_two(size: int) -> int:
 
 
 def triton_type(dtype: str) -> str:
-    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"
+    return f"tl.{_TRITON_TYPES.get(dtype, dtype)}"
 
 
 def index_bits(kernel: Kernel) -> int:
@@ -176,7 +177,7 @@ class Values(Emitter):
             return f"{self.index(value.index)} >= 0"
         if isinstance(value, Load):
             stored, read = self.kernel.dtypes[value.buffer], self.read(value)
-            return f"bt.widen({read})" if stored in dtypes.HALVES else f"{read} != 0" if stored == "bool" else read
+            return f"bt.widen({read})" if stored in dtypes.NARROW else f"{read} != 0" if stored == "bool" else read
         assert isinstance(value, Apply)
         return self._apply(value)
 
@@ -256,8 +257,8 @@ class Values(Emitter):
     def stored(self, store: Store) -> str:
         """The store's value in its buffer's dtype."""
         value, dtype = self.value(store.value), self.kernel.dtypes[store.buffer]
-        if dtype in dtypes.HALVES:
-            return f"bt.narrow({value}, tl.{dtype})"
+        if dtype in dtypes.NARROW:
+            return f"bt.narrow({value}, {triton_type(dtype)})"
         return f"{value}.to(tl.int8)" if dtype == "bool" else value
 
     def store_all(self, stores: Sequence[Store], axes: Sequence[Axis]) -> None:

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 _PARAMETER = re.compile(r"\.param\s+(?:\.align \d+ )?\.[a-z](\d+)[^,\[]*?_param_\d+(?:\[(\d+)\])?")
+_AMD_ARGUMENT = re.compile(r"\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)")
 
 
 def load_kernel(path: str, name: str) -> Any:
@@ -28,26 +29,30 @@ def load_kernel(path: str, name: str) -> Any:
 def _compile(job: dict[str, Any]) -> dict[str, Any]:
     hints = {(at,): [["tt.divisibility", divisor]] for at, divisor in enumerate(job["divisors"]) if divisor > 1}
     # Without contraction, a value has the same bits wherever it is recomputed.
-    options = {
-        "num_warps": job["warps"],
-        "num_stages": job["stages"],
-        "enable_fp_fusion": False,
-        "enable_reflect_ftz": False,
-    }
+    options = {"num_warps": job["warps"], "num_stages": job["stages"], "enable_fp_fusion": False, **job["options"]}
+    target = GPUTarget(*job["target"])
+    if target.backend == "cuda":
+        options["enable_reflect_ftz"] = False
     source = ASTSource(load_kernel(job["path"], job["name"]), job["signature"], attrs=hints)
-    kernel = triton.compile(source, target=GPUTarget("cuda", job["capability"], 32), options=options)
+    kernel = triton.compile(source, target=target, options=options)
     metadata = kernel.metadata
-    if metadata.global_scratch_size or metadata.profile_scratch_size:
+    if getattr(metadata, "global_scratch_size", 0) or metadata.profile_scratch_size:
         raise RuntimeError("it needs scratch memory that the runtime does not supply")
-    # The compiler appends arguments of its own, so the real list is read back from what it made.
-    declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
     return {
-        "image": base64.b64encode(kernel.asm["cubin"]).decode(),
-        "threads": 32 * metadata.num_warps,
+        "image": base64.b64encode(kernel.kernel).decode(),
+        "threads": target.warp_size * metadata.num_warps,
         "shared_bytes": metadata.shared,
-        "widths": [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(declared)],
-        "boxes": [[each["swizzle"], *each["block_size"]] for each in metadata.tensordesc_meta or ()],
+        "widths": _argument_bytes(kernel.asm),
+        "boxes": [[each["swizzle"], *each["block_size"]] for each in getattr(metadata, "tensordesc_meta", None) or ()],
     }
+
+
+def _argument_bytes(assembly: dict[str, str]) -> list[int]:
+    """The compiler appends arguments of its own, so the real list is read back from what it made."""
+    if "amdgcn" in assembly:
+        return [int(size) for size, kind in _AMD_ARGUMENT.findall(assembly["amdgcn"]) if not kind.startswith("hidden")]
+    declared = assembly["ptx"].partition(".entry")[2].partition(")")[0]
+    return [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(declared)]
 
 
 def main() -> None:

@@ -16,16 +16,11 @@ from buildtool.targets import GpuTarget
 SMALLEST_DOT = 16
 
 
-def dot_precision(arithmetic: str) -> str:
-    """Three TF32 products of split operands give float32's accuracy, far faster than the float32 units would."""
-    return "tf32x3" if arithmetic == "float32" else "tf32"
-
-
 def copy_engine_takes(matrix: Matrix) -> bool:
     size = dtypes.BYTES[matrix.dtype]
     sizes = (matrix.start, matrix.rows, matrix.columns, matrix.row_stride)
     return (
-        matrix.dtype in ("float32", "int8", *dtypes.HALVES)
+        matrix.dtype in ("float32", "int8", *dtypes.NARROW)
         and not any(part.free_axes or part.buffers_read for part in sizes)
         and all(part.divisor * size % 16 == 0 for part in (matrix.row_stride, matrix.start))
         and (matrix.row_stride - matrix.columns).bounds[0] >= 0
@@ -49,6 +44,12 @@ class Writer:
     def write(self) -> Index:
         """Writes the kernel's body, and returns how many blocks to launch."""
         raise NotImplementedError
+
+    def dot_precision(self, arithmetic: str) -> str:
+        """Three TF32 products of split operands give float32's accuracy, far faster than NVIDIA's float32 units."""
+        if self.target.is_amd:
+            return "tf32" if (arithmetic, self.target.name) == ("tf32", "gfx942") else "ieee"
+        return "tf32x3" if arithmetic == "float32" else "tf32"
 
     def takes(self, argument: Argument) -> str:
         if argument not in self.extra_arguments:

@@ -210,8 +210,3 @@ def spherical_bessel(x: Tensor) -> Tensor:
 def embedding_bag_in_core_aten(*arguments: Any) -> tuple[Tensor | None, ...]:
     padding = arguments[8] if len(arguments) > 8 else -1
     return embedding_bag(*arguments[:8], padding=None if padding < 0 else padding)  # type: ignore[misc]
-
-
-@decomposes("native_dropout")
-def dropout_with_mask(x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    return torch.dropout(x, probability, train is not False).clone(), torch.ones_like(x, dtype=torch.bool)

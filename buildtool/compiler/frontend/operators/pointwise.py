@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from buildtool.compiler.frontend.builder import Builder, Operand, Tensor, Unsupported, element_as
+from buildtool.compiler.frontend.builder import Builder, Operand, Tensor, element_as
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.value import Const, Value, apply, cast, const, where
@@ -321,10 +321,3 @@ def convert(b: Builder, x: Tensor, *_: Any, **__: Any) -> Tensor:
 @translates("copy", "fill")
 def overwrite(b: Builder, _: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
     return pointwise(b, lambda value: value, source)
-
-
-@translates("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def dropout(b: Builder, x: Tensor, probability: float, train: bool) -> Tensor:
-    if train and probability > 0:
-        raise Unsupported("random results")
-    return x

@@ -18,6 +18,7 @@ from buildtool.compiler.frontend.builder import (
     view,
 )
 from buildtool.compiler.frontend.operators.pointwise import pointwise
+from buildtool.compiler.frontend.operators.randomness import drawn
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.views import expanded, reshaped, transposed
 from buildtool.compiler.ir.graph import Attend, Convolution, Linear, MatMul, Softmax
@@ -143,8 +144,6 @@ def attention(
     scale: Scalar | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if dropout:
-        raise Unsupported("dropout")
     if enable_gqa:
         key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
     dtype, batch = query.formula.value.dtype, b.shape[:-2]
@@ -157,24 +156,27 @@ def attention(
     def four_dimensional(x: Tensor) -> Tensor:
         return reshaped(x, [product(batch[:-1]), product(batch[-1:]), *x.shape[-2:]])
 
-    def adjusted(score: Value, index: Sequence[Index], allowed: Tensor | None) -> Value:
-        score = score * element_as(scale, dtype)
-        if allowed and allowed.dtype == "bool":
-            score = where(allowed(*index), score, -math.inf)
-        elif allowed:
-            score = score + element_as(allowed, dtype, index)
-        return where(non_negative(index[-2] - index[-1]), score, -math.inf) if causal else score
-
     mask = mask and expanded(mask, scores_shape)
-    if dtype == "float64" or query.shape[-1].constant is None or value.shape[-1].constant is None:
+    if dropout or dtype == "float64" or query.shape[-1].constant is None or value.shape[-1].constant is None:
         products = multiplied(b, query, transposed(key))
-        scores = b.statistic(scores_shape, dtype, lambda *i: adjusted(products(*i), i, mask))
-        return _unfused_attention(b, scores, value)
+        scores = b.statistic(scores_shape, dtype, lambda *i: attention_score(products(*i), i, scale, mask, causal))
+        return _unfused_attention(b, scores, value, dropout)
     query, key, value = map(four_dimensional, (query, key, value))
     mask = mask and four_dimensional(mask)
-    score = formula_of([*query.shape[:3], key.shape[2]], lambda *i: adjusted(Slot("product", ()), i, mask))
-    operation = Attend(query.formula, key.formula, value.formula, score, True)
+    score = formula_of(
+        [*query.shape[:3], key.shape[2]], lambda *i: attention_score(Slot("product", ()), i, scale, mask, causal)
+    )
+    operation = Attend(query.formula, key.formula, value.formula, score, "zeros")
     return reshaped(b.add(operation, [*query.shape[:3], value.shape[3]], b.dtype), b.shape)
+
+
+def attention_score(product: Value, index: Sequence[Index], scale: Scalar, mask: Tensor | None, causal: bool) -> Value:
+    score = product * element_as(scale, product.dtype)
+    if mask and mask.dtype == "bool":
+        score = where(mask(*index), score, -math.inf)
+    elif mask:
+        score = score + element_as(mask, product.dtype, index)
+    return where(non_negative(index[-2] - index[-1]), score, -math.inf) if causal else score
 
 
 def _shared_heads(x: Tensor, heads: Index) -> Tensor:
@@ -182,12 +184,15 @@ def _shared_heads(x: Tensor, heads: Index) -> Tensor:
     return view(x, replaced(x.shape, dimension, heads), lambda *i: x(*replaced(i, dimension, i[dimension] // sharing)))
 
 
-def _unfused_attention(b: Builder, scores: Tensor, value: Tensor) -> Tensor:
+def _unfused_attention(b: Builder, scores: Tensor, value: Tensor, dropout: float) -> Tensor:
     shares = b.add(Softmax(scores.formula), scores.shape, scores.dtype)
     largest = b.statistic(
         scores.shape[:-1], scores.dtype, lambda *i: b.reduce("max", scores.shape[-1:], lambda j: scores(*i, j))
     )
-    weights = b.compute(
-        scores.shape, b.dtype, lambda *i: where(apply("eq", largest(*i[:-1]), -math.inf), 0, shares(*i))
-    )
-    return multiplied(b, weights, value)
+    draws = drawn(b, scores.shape) if 0 < dropout < 1 else None
+
+    def weight(*index: Index) -> Value:
+        share = where(apply("eq", largest(*index[:-1]), -math.inf), 0, shares(*index))
+        return where(draws(*index) < 1 - dropout, share / (1 - dropout), 0) if draws else share * (1 - dropout)
+
+    return multiplied(b, b.compute(scores.shape, b.dtype, weight), value)

@@ -1,25 +1,8 @@
 /* Attention with an online softmax, for the operands that -DBT_TILES names (see tiles.c).
  * A task takes a block of queries of one head through the keys, a block at a time. */
-#include "kernel.h"
+#include "heads.h"
 
-#ifdef BT_TILES_float32
-#define ELEMENT_BYTES 4
-#else
-#define ELEMENT_BYTES 2
-#endif
-
-/* A word is what a tile takes in one step: a float, or a pair of bfloat16. */
-#ifdef BT_TILES_pairs
-#define TILES bt_tiles_pairs
-#define PER_WORD 2
-#define load_words(from, count) v_load_float32((const float *)(from), count)
-#else
-#define TILES bt_tiles_float32
-#define PER_WORD 1
-#define load_words(from, count) BT_JOIN(v_load_, BT_TILES)((const void *)(from), count)
-#endif
-
-enum { TILE_ROWS = BT_ROWS_FOR(BT_MOST_PANELS), WORD_BYTES = PER_WORD * ELEMENT_BYTES, LEAST_TASK_WORK = 1 << 16 };
+enum { LEAST_TASK_WORK = 1 << 16 };
 
 typedef struct {
     const bt_attention *attention;
@@ -36,61 +19,7 @@ static int64_t carve(const plan *p, float *memory, workspace *w) {
     float **const parts[] = {&w->keys, &w->values, &w->queries, &w->scores, &w->shares, &w->sums, &w->largest, &w->total};
     const int64_t sizes[] = {p->block_keys * p->words, p->block_keys * p->width, TILE_ROWS * p->words,
                              TILE_ROWS * p->block_keys, TILE_ROWS * p->block_keys, rows * p->width, rows, rows};
-    int64_t used = 0;
-    for (size_t part = 0; part < sizeof sizes / sizeof *sizes; used += sizes[part++]) {
-        if (memory) *parts[part] = memory + used;
-    }
-    return used * (int64_t)sizeof(float);
-}
-
-static int lanes_left(int64_t count) { return (int)bt_clamp(count, BT_LANES + 1); }
-
-static void pack_keys(const plan *p, const char *keys, int64_t stride, int64_t count, float *packed) {
-    const int64_t steps = p->attention->depth / PER_WORD;
-    for (int64_t key = 0; key < bt_round_up(count, BT_PANEL); key += BT_LANES) {
-        float *panel = packed + key / BT_PANEL * p->words * BT_PANEL + key % BT_PANEL;
-        for (int64_t step = 0; step < steps; step += BT_LANES) {
-            vfloat square[BT_LANES];
-            const int lanes = lanes_left(steps - step);
-            /* Past the end the last key repeats; its scores are never read. */
-#pragma GCC unroll 16
-            BT_EACH_LANE(row) square[row] = load_words(keys + bt_min(key + row, count - 1) * stride + step * WORD_BYTES, lanes);
-            v_transpose(square);
-#pragma GCC unroll 16
-            BT_EACH_LANE(row) v_store_float32(panel + (step + row) * BT_PANEL, square[row], BT_LANES);
-        }
-    }
-}
-
-static void pack_values(const plan *p, const char *values, int64_t stride, int64_t count, float *packed) {
-    for (int64_t key = 0; key < count; key += PER_WORD) {
-        for (int64_t column = 0; column < p->width; column += BT_LANES) {
-            const char *from = values + key * stride + column * ELEMENT_BYTES;
-            const int lanes = lanes_left(p->attention->columns - column);
-#ifdef BT_TILES_pairs
-            const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, lanes);
-            const vbits odd = (vbits)v_load_bfloat16((const bfloat16 *)(from + stride), key + 1 < count ? lanes : 0);
-            const vfloat words = (vfloat)(even >> 16 | odd);
-#else
-            const vfloat words = load_words(from, lanes);
-#endif
-            float *panel = packed + column / BT_PANEL * p->block_keys * BT_PANEL + column % BT_PANEL;
-            v_store_float32(panel + key / PER_WORD * BT_PANEL, words, BT_LANES);
-        }
-    }
-}
-
-static void multiply(const float *left, int64_t left_stride, int64_t rows, int64_t columns, bt_tile_job job) {
-    const void *starts[TILE_ROWS];
-    for (int64_t row = 0; row < rows; row++) starts[row] = left + row * left_stride;
-    job.rows = starts;
-    job.taps = 1;
-    job.prefetch = job.right;
-    for (int64_t panels = bt_ceil_div(columns, BT_PANEL); panels > 0; panels -= BT_MOST_PANELS) {
-        TILES.tiles[rows - 1][bt_min(panels, BT_MOST_PANELS) - 1](&job);
-        job.right += BT_MOST_PANELS * job.panel_bytes;
-        job.sums += BT_MOST_PANELS * BT_PANEL;
-    }
+    return carve_parts(memory, parts, sizes, sizeof sizes / sizeof *sizes);
 }
 
 /* Turns one row's scores into unnormalised shares. Returns what the row's earlier sums must be multiplied by. */
@@ -161,8 +90,8 @@ static void attend_block(const plan *p, int64_t task, void *scratch) {
     for (int64_t row = 0; row < rows; row++) w.largest[row] = -INFINITY, w.total[row] = 0;
     for (int64_t key = 0; key < keys_end; key += p->block_keys) {
         const int64_t count = bt_min(p->block_keys, keys_end - key);
-        pack_keys(p, head.key + key * head.key_bytes, head.key_bytes, count, w.keys);
-        pack_values(p, head.value + key * head.value_bytes, head.value_bytes, count, w.values);
+        pack_keys(head.key + key * head.key_bytes, head.key_bytes, count, a->depth / PER_WORD, w.keys);
+        pack_values(head.value + key * head.value_bytes, head.value_bytes, count, a->columns, p->block_keys, w.values);
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             const int64_t tile_rows = bt_min(TILE_ROWS, rows - row);
             const int64_t seen = bt_max(a->keys_end(a->arguments, first_row + row + tile_rows - 1), 1) - key;
@@ -173,7 +102,8 @@ static void attend_block(const plan *p, int64_t task, void *scratch) {
     }
     for (int64_t row = 0; row < rows; row++) {
         float *sums = w.sums + row * p->width;
-        if (w.total[row] == 0 && (a->zero_masked_rows || !a->keys)) memset(sums, 0, p->width * sizeof *sums);
+        if (a->variant == BT_STATISTICS) sums[0] = w.largest[row], sums[1] = w.total[row];
+        else if (w.total[row] == 0 && (a->variant == BT_ZEROS || !a->keys)) memset(sums, 0, p->width * sizeof *sums);
         else scale(sums, p->width, v_splat(1 / w.total[row]));
     }
     a->finish(a->arguments, &(bt_block){batch, head_number, first_row, rows, 0, a->columns, w.sums, p->width});

@@ -45,7 +45,7 @@ typedef struct {
 typedef struct {
     const void *arguments;
     int64_t batches, heads, rows, keys, depth, columns;
-    int zero_masked_rows;
+    enum { BT_PLAIN, BT_ZEROS, BT_STATISTICS } variant;
     bt_head (*locate)(const void *arguments, int64_t batch, int64_t head);
     int64_t (*keys_end)(const void *arguments, int64_t row);
     bt_block_function score, finish;
@@ -56,5 +56,22 @@ void bt_attend_float32(bt_frame *frame, const bt_attention *attention, const int
 void bt_attend_bfloat16(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
 void bt_attend_float16(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
 void bt_attend_pairs(bt_frame *frame, const bt_attention *attention, const int32_t *configuration);
+
+typedef struct {
+    const char *start;
+    int64_t bytes; /* from one row to the next */
+} bt_rows;
+
+typedef struct {
+    const void *arguments;
+    int64_t groups, folds, rows, keys, columns, depths[2];
+    int pairs, has_values;
+    /* Sets each pair's two operands, and then the values. */
+    void (*locate)(const void *arguments, int64_t group, int64_t fold, bt_rows *operands);
+    /* `weigh` gets each row's second product half a stride after its first, and leaves the weights in the first. */
+    bt_block_function weigh, finish;
+} bt_reweighing;
+
+void bt_reweigh(bt_frame *frame, const bt_reweighing *job);
 
 #endif

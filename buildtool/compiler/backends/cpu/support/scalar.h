@@ -68,4 +68,28 @@ BT_INLINE float16 bt_narrow_float16(float x) {
     return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
+/* Four bits of exponent and three of fraction. A CPU only packs such weights for a GPU, and has clamped them. */
+BT_INLINE uint8_t bt_narrow_float8(float x, int bias) {
+    const float size = fabsf(x) * bt_from_bits((uint32_t)(127 + bias - 7) << 23);
+    const uint32_t bits = bt_bits(size);
+    /* Adding 2^14 leaves a subnormal's digits, rounded, at the bottom of the sum. */
+    if (size < 0x1p-6f) return bt_bits(size + 0x1p14f) - bt_bits(0x1p14f);
+    return (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+}
+
+BT_INLINE float bt_widen_float8(uint8_t x, int bias) {
+    return bt_from_bits((uint32_t)(x & 0x80) << 24 | (uint32_t)(x & 0x7f) << 20) * bt_from_bits((uint32_t)(254 - bias) << 23);
+}
+
+BT_INLINE uint8_t bt_narrow_float8_e4m3fn(float x) { return x != x ? 0x7f : bt_narrow_float8(x, 7) | (x < 0) << 7; }
+BT_INLINE float bt_widen_float8_e4m3fn(uint8_t x) { return (x & 0x7f) == 0x7f ? NAN : bt_widen_float8(x, 7); }
+
+/* This kind has no negative zero: those bits are its NaN. */
+BT_INLINE uint8_t bt_narrow_float8_e4m3fnuz(float x) {
+    const uint8_t size = bt_narrow_float8(x, 8);
+    return x != x ? 0x80 : size | (size && x < 0) << 7;
+}
+
+BT_INLINE float bt_widen_float8_e4m3fnuz(uint8_t x) { return x == 0x80 ? NAN : bt_widen_float8(x, 8); }
+
 #endif

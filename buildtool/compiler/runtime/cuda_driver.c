@@ -6,6 +6,8 @@
 
 #define DRIVER "libcuda.so.1"
 
+const int32_t bt_device_type = BUILDTOOL_CUDA;
+
 static const char *error_text(const bt_gpu *gpu, bt_cu_result result) {
     const char *text = NULL;
     gpu->cu.error_text(result, &text);
@@ -52,6 +54,8 @@ static buildtool_status find_device(bt_gpu *gpu, int number, buildtool_error *er
     BT_CU("find the GPU", get_device(&gpu->device, number));
     BT_CU("query the GPU", get_attribute(&major, BT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->device));
     BT_CU("query the GPU", get_attribute(&minor, BT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->device));
+    BT_CU("query the GPU",
+          get_attribute(&gpu->shared_limit, BT_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device));
     gpu->capability = 10 * major + minor;
 
     /* From sm_90 on, kernels use instructions that belong to one architecture alone. */
@@ -67,6 +71,7 @@ buildtool_status bt_connect(bt_gpu *gpu, int number, buildtool_error *error) {
     bt_cu_context context;
     BT_CU("open the GPU", retain_context(&context, gpu->device));
     gpu->context = context;
+    gpu->connected = 1;
     return BUILDTOOL_OK;
 }
 
@@ -93,17 +98,21 @@ buildtool_status bt_leave_gpu(const bt_gpu *gpu, bt_caller *caller, buildtool_st
     return status;
 }
 
-buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
-                                    buildtool_error *error) {
-    bt_cu_address address;
-    bt_cu_result result = gpu->cu.allocate(&address, bytes);
-    if (result == BT_CUDA_ERROR_OUT_OF_MEMORY)
-        return bt_fail(error, BUILDTOOL_OUT_OF_MEMORY, "the GPU is out of memory for %s (%zu bytes)", purpose, bytes);
-    BT_TRY(bt_cu_check(gpu, result, "allocate GPU memory", error));
-    *data = (char *)(uintptr_t)address;
-    return BUILDTOOL_OK;
+int64_t bt_most_blocks(const bt_gpu_kernel *kernel) {
+    (void)kernel;
+    return INT32_MAX;
 }
 
-void bt_free_on_gpu(const bt_gpu *gpu, const char *data) {
-    if (data) gpu->cu.free(bt_address(data));
+bt_cu_result bt_start_kernel(const bt_gpu *gpu, const bt_launch *launch, bt_cu_stream stream) {
+    const bt_gpu_kernel *kernel = &bt_the_program.gpu_kernels[launch->kernel];
+    struct bt_cu_launch_attribute early = {.id = BT_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
+    bt_cu_launch_config config = {
+        .grid = {launch->blocks, 1, 1},
+        .block = {kernel->threads, 1, 1},
+        .shared_bytes = kernel->shared_bytes,
+        .stream = stream,
+        .attributes = launch->early ? &early : NULL,
+        .attribute_count = launch->early != 0,
+    };
+    return gpu->cu.launch(&config, gpu->kernels[launch->kernel].function, launch->arguments, NULL);
 }

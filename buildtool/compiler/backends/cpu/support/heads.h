@@ -1,0 +1,86 @@
+/* Products of one head's rows, which attention and its backward pass share. -DBT_TILES names the operands' dtype. */
+#ifndef BT_HEADS_H
+#define BT_HEADS_H
+
+#include "kernel.h"
+
+#ifdef BT_TILES_float32
+#define ELEMENT_BYTES 4
+#else
+#define ELEMENT_BYTES 2
+#endif
+
+/* A word is what a tile takes in one step: a float, or a pair of bfloat16. */
+#ifdef BT_TILES_pairs
+#define TILES bt_tiles_pairs
+#define PER_WORD 2
+#define load_words(from, count) v_load_float32((const float *)(from), count)
+#else
+#define TILES bt_tiles_float32
+#define PER_WORD 1
+#define load_words(from, count) BT_JOIN(v_load_, BT_TILES)((const void *)(from), count)
+#endif
+
+enum { TILE_ROWS = BT_ROWS_FOR(BT_MOST_PANELS), WORD_BYTES = PER_WORD * ELEMENT_BYTES };
+
+/* Lays parts of these sizes one after another in `memory`, if there is any, and returns the bytes that they need. */
+static int64_t carve_parts(float *memory, float **const *parts, const int64_t *sizes, size_t count) {
+    int64_t used = 0;
+    for (size_t part = 0; part < count; used += sizes[part++]) {
+        if (memory) *parts[part] = memory + used;
+    }
+    return used * (int64_t)sizeof(float);
+}
+
+static int lanes_left(int64_t count) { return (int)bt_clamp(count, BT_LANES + 1); }
+
+static void pack_keys(const char *keys, int64_t stride, int64_t count, int64_t steps, float *packed) {
+    const int64_t words = bt_round_up(steps, BT_PANEL);
+    for (int64_t key = 0; key < bt_round_up(count, BT_PANEL); key += BT_LANES) {
+        float *panel = packed + key / BT_PANEL * words * BT_PANEL + key % BT_PANEL;
+        for (int64_t step = 0; step < steps; step += BT_LANES) {
+            vfloat square[BT_LANES];
+            const int lanes = lanes_left(steps - step);
+            /* Past the end the last key repeats; its scores are never read. */
+#pragma GCC unroll 16
+            BT_EACH_LANE(row) square[row] = load_words(keys + bt_min(key + row, count - 1) * stride + step * WORD_BYTES, lanes);
+            v_transpose(square);
+#pragma GCC unroll 16
+            BT_EACH_LANE(row) v_store_float32(panel + (step + row) * BT_PANEL, square[row], BT_LANES);
+        }
+    }
+}
+
+/* Each panel has room for `room` keys. */
+static void pack_values(const char *values, int64_t stride, int64_t count, int64_t columns, int64_t room, float *packed) {
+    for (int64_t key = 0; key < count; key += PER_WORD) {
+        for (int64_t column = 0; column < bt_round_up(columns, BT_PANEL); column += BT_LANES) {
+            const char *from = values + key * stride + column * ELEMENT_BYTES;
+            const int lanes = lanes_left(columns - column);
+#ifdef BT_TILES_pairs
+            const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, lanes);
+            const vbits odd = (vbits)v_load_bfloat16((const bfloat16 *)(from + stride), key + 1 < count ? lanes : 0);
+            const vfloat words = (vfloat)(even >> 16 | odd);
+#else
+            const vfloat words = load_words(from, lanes);
+#endif
+            float *panel = packed + column / BT_PANEL * room * BT_PANEL + column % BT_PANEL;
+            v_store_float32(panel + key / PER_WORD * BT_PANEL, words, BT_LANES);
+        }
+    }
+}
+
+static void multiply(const float *left, int64_t left_stride, int64_t rows, int64_t columns, bt_tile_job job) {
+    const void *starts[TILE_ROWS];
+    for (int64_t row = 0; row < rows; row++) starts[row] = left + row * left_stride;
+    job.rows = starts;
+    job.taps = 1;
+    job.prefetch = job.right;
+    for (int64_t panels = bt_ceil_div(columns, BT_PANEL); panels > 0; panels -= BT_MOST_PANELS) {
+        TILES.tiles[rows - 1][bt_min(panels, BT_MOST_PANELS) - 1](&job);
+        job.right += BT_MOST_PANELS * job.panel_bytes;
+        job.sums += BT_MOST_PANELS * BT_PANEL;
+    }
+}
+
+#endif

@@ -1,0 +1,46 @@
+"""What every GPU configuration must satisfy. Triton compiles some that do not, and they then crash or mislead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
+from buildtool.targets import GpuTarget
+
+_RANGES = {"stages": (1, 8), "splits": (1, 16), "persistent": (0, 4), "copy_engine": (0, 2), "waves_per_eu": (0, 8)}
+_LARGEST_SIDE = 256
+
+
+def faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
+    if settings["warps"] not in (1, 2, 4, 8, 16):
+        yield f"warps is {settings['warps']}, and must be 1, 2, 4, 8 or 16"
+    for name, (low, high) in _RANGES.items():
+        if not low <= settings.get(name, low) <= high:
+            yield f"{name} is {settings[name]}, and must lie in {low}..{high}"
+    if not 1 <= settings.get("group_rows", 1) <= 1024:
+        yield f"group_rows (GROUP_M) is {settings['group_rows']}; the order of tiles divides by it, so give 1..1024"
+    if settings.get("copy_engine") and target.capability < 90:
+        yield f"{target.name} has no copy engine"
+    if "stages" in settings:
+        yield from _tile_faults(settings, target)
+
+
+def _tile_faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
+    sides = {name: size for name, size in settings.items() if name.startswith("block_")}
+    for name, size in sides.items():
+        parts = 2 if name == "block_columns" and settings["splits"] == 1 else 1
+        if not SMALLEST_DOT <= size <= _LARGEST_SIDE or size % SMALLEST_DOT or size.bit_count() > parts:
+            yield f"{name} is {size}, and must be a power of two from {SMALLEST_DOT} to {_LARGEST_SIDE}"
+    if settings.get("splits", 1) > 1 and (settings["persistent"] or target.is_amd):
+        yield "splits needs an NVIDIA GPU, and a kernel that is not persistent"
+    if settings.get("halves") and settings["block_columns"] < 2 * SMALLEST_DOT:
+        yield "the tile is too narrow to finish in halves"
+    side, pack = settings.get("matrix_instr_nonkdim", 0), settings.get("kpack", 1)
+    if side not in (0, 16, 32):
+        yield f"matrix_instr_nonkdim is {side} (with kpack {pack}), and matrix instructions have sides of 16 or 32"
+    elif side > min(size for name, size in sides.items() if name != "block_depth"):
+        yield f"matrix_instr_nonkdim is {side}, which is larger than the tile"
+    if pack not in (1, 2):
+        yield f"kpack is {pack}, and must be 1 or 2"
+    elif pack == 2 and settings.get("block_depth", _LARGEST_SIDE) < 2 * SMALLEST_DOT:
+        yield "kpack 2 reads more of the depth at once than the tile has"

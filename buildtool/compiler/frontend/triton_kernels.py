@@ -1,0 +1,3 @@
+import contextlib
+
+intercepted_launches = contextlib.nullcontext

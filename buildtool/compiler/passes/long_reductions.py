@@ -1,0 +1,59 @@
+"""Takes a few very long reductions in two stages, so that every core or multiprocessor has a part of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from buildtool.compiler.ir.graph import Compute, Function, Node
+from buildtool.compiler.ir.index import Axis, as_index, ceil_divide
+from buildtool.compiler.ir.ranges import points
+from buildtool.compiler.ir.term import Term, substitute
+from buildtool.compiler.ir.value import Formula, Reduce, axes_of, guarded, inside, reduce, replace_terms, where
+from buildtool.compiler.passes.editing import constant_nodes, edited
+
+_LONG, _MANY_ROWS, _SHORTEST_PART, _PART = 1 << 14, 1 << 12, 128, 2048
+
+
+def split_reductions(function: Function) -> Function:
+    constant, changed = constant_nodes(function), []
+    for node in function.nodes:
+        if not isinstance(node.operation, Compute) or node.name in constant:
+            continue
+        formula, totals = node.operation.formula, dict[Term, Term]()
+        for reduction in dict.fromkeys(_outermost(formula.value)):
+            rows = [axis for axis in formula.axes if axis in reduction.free_axes]
+            if points(reduction.axes) >= _LONG and points(rows) < _MANY_ROWS:
+                parts = _parts(node, f"{node.name} parts {len(totals)}", reduction, rows)
+                along = axes_of(parts.shape[: len(parts.shape) - len(rows)], "part")
+                totals[reduction] = reduce(reduction.op, along, parts.formula(*along, *rows))
+                changed.append(parts)
+        if totals:
+            changed.append(replace(node, operation=replace_terms(node.operation, totals)))
+    return edited(function, changed, keeps_values=True) if changed else function
+
+
+def _outermost(term: Term) -> Iterator[Reduce]:
+    seen, pending = set(), [term]
+    while pending:
+        if isinstance(part := pending.pop(), Reduce):
+            yield part
+        elif part not in seen:
+            seen.add(part)
+            pending += part.children
+
+
+def _parts(node: Node, name: str, reduction: Reduce, rows: list[Axis]) -> Node:
+    count = max(at for at in range(len(reduction.axes)) if points(reduction.axes[at:]) >= _SHORTEST_PART)
+    outer, inner, body = [*reduction.axes[:count]], [*reduction.axes[count:]], reduction.body
+    if points(inner[:1]) > 2 * _PART:
+        whole = inner[0]
+        outer.append(Axis(f"{whole.name}_part", ceil_divide(whole.extent, _PART)))
+        inner[0] = Axis(f"{whole.name}_step", as_index(_PART))
+        position = outer[-1].index * _PART + inner[0]
+        real = inside(position, whole.extent)
+        body = where(real, guarded(substitute(body, {whole: position}), real), reduction.neutral)
+    named = Formula((*outer, *rows), reduce(reduction.op, inner, body))
+    axes = axes_of(named.shape)
+    operation = Compute(Formula(axes, named(*axes)))
+    return replace(node, name=name, dtype=reduction.dtype, shape=named.shape, operation=operation, keeps_precision=True)

@@ -1,0 +1,61 @@
+"""Pads the rows of a product's left operand to a stride that the target reads faster."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import ONE, Axis, Index, dense_strides, flatten, lies_below
+from buildtool.compiler.ir.kernel import Contraction, Store
+from buildtool.compiler.ir.program import Buffer
+from buildtool.compiler.ir.ranges import typical
+from buildtool.compiler.ir.term import walk
+from buildtool.compiler.ir.value import Load
+from buildtool.compiler.lowering.draft import Draft
+from buildtool.targets import CpuTarget, Target
+
+_CACHE_WAY, _CACHE_LINE, _GPU_LOAD = 4096, 64, 16  # bytes
+
+
+def pad_strides(draft: Draft, target: Target) -> None:
+    accesses: dict[str, list[Load | Store]] = defaultdict(list)
+    for nest in draft.nests:
+        for part in walk(nest.body):
+            if isinstance(part, Load | Store):
+                accesses[part.buffer].append(part)
+    operands = (nest.body.left.buffer for nest in draft.nests if isinstance(nest.body, Contraction))
+    for buffer in map(draft.buffers.__getitem__, dict.fromkeys(operands)):
+        if buffer.role != "scratch" or buffer.name in draft.pinned or not (padded := _padded(buffer, target)):
+            continue
+        if all(_is_no_harder(access, buffer, padded) for access in accesses[buffer.name]):
+            draft.buffers[buffer.name] = padded
+
+
+def _padded(buffer: Buffer, target: Target) -> Buffer | None:
+    wide = [at for at, extent in enumerate(buffer.shape) if extent is not ONE]
+    order = sorted(wide, key=lambda at: (buffer.strides[at] is ONE, -typical(buffer.strides[at])))
+    if len(order) < 2 or (width := buffer.shape[order[-1]].constant) is None:
+        return None
+    size = dtypes.BYTES[buffer.dtype]
+    if isinstance(target, CpuTarget):  # rows a whole way apart fall into one set of the first cache
+        extra = _CACHE_LINE if width * size % _CACHE_WAY == 0 else 0
+    else:
+        extra = -width * size % _GPU_LOAD
+    shape = tuple(extent + extra // size * (at == order[-1]) for at, extent in enumerate(buffer.shape))
+    units = [at for at in range(len(shape)) if at not in wide]
+    return replace(buffer, shape=shape, strides=dense_strides(shape, [*units, *order])) if extra else None
+
+
+def _is_no_harder(access: Load | Store, before: Buffer, after: Buffer) -> bool:
+    """An access that runs on from one row into the next relies on their having no gap."""
+    within = all(
+        old is new or lies_below(at, old) for at, old, new in zip(access.index, before.shape, after.shape, strict=True)
+    )
+    return within and _compounds(flatten(access.index, after.strides)) <= _compounds(
+        flatten(access.index, before.strides)
+    )
+
+
+def _compounds(offset: Index) -> set[object]:
+    return {atom for atom in offset.atoms if atom.free_axes and not isinstance(atom, Axis)}

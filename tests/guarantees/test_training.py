@@ -1,0 +1,158 @@
+"""Forward and backward in one library; and no layout pass can break what a kernel relies on."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler.harness import capture, perturbed
+from support.modules import compile_module
+from torch import nn
+
+from buildtool import Error
+from buildtool.compiler import driver, schedule
+from buildtool.compiler.ir.index import dense_strides
+from buildtool.compiler.ir.kernel import Attention, Contraction
+from buildtool.compiler.options import LowerOptions
+from buildtool.targets import TARGETS
+
+
+class Attending(nn.Module):
+    """A bias shared by the batch, as in MaxViT; one shared by heads and queries; and causal, grouped heads."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.project = nn.Embedding(20, 24, padding_idx=3), nn.LayerNorm(24), nn.Linear(24, 72)
+        self.bias, self.keyed = nn.Parameter(torch.randn(2, 150, 150)), nn.Linear(24, 1, bias=False)
+
+    def forward(self, ids):
+        x, length = self.norm(self.table(ids)), ids.shape[1]
+        q, k, v = self.project(x).unflatten(2, (3, 2, 12)).permute(2, 0, 3, 1, 4)
+        first = F.scaled_dot_product_attention(q, k, v, self.bias[:, :length, :length])
+        second = F.scaled_dot_product_attention(first, k, v[..., :5], self.keyed(x).mT[:, None], scale=0.5)
+        third = F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)
+        return second.square().mean() + (third * first).sin().mean()
+
+
+class Seeing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(3, 1, 1)),
+            *(nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8), nn.GELU(), nn.AvgPool2d(3, 2, 1, True, False)),
+            *(nn.ConvTranspose2d(8, 16, 3, 2, groups=2), nn.GroupNorm(4, 16), nn.Dropout2d(0.3), nn.SiLU()),
+            *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Dropout(0.2), nn.Linear(64, 5)),
+        )
+        self.unused, self.frozen = nn.Linear(2, 2), nn.Parameter(torch.randn(5), requires_grad=False)
+
+    def forward(self, x, label):
+        logits = self.layers(x) + self.frozen
+        with torch.no_grad():
+            weight = logits.abs().mean()
+        return F.cross_entropy(logits, label) * weight, logits
+
+
+def trained(kind, folder, inputs, dims, outputs=("loss",), **options):
+    torch.manual_seed(0)
+    return compile_module(perturbed(kind()), folder, inputs, dims, outputs, loss="loss", train=True, **options)
+
+
+def assert_passes_the_gate(library):
+    """Triton's interpreter has time for one case."""
+    interpreted = library.program.target == "sm_90" and not torch.cuda.is_available()
+    library.assert_matches_eager(slice(1 if interpreted else None))
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "dims"),
+    [
+        ("cpu", "fp32", {"batch": 3, "length": 150}),
+        ("sm_90", "bf16" if torch.cuda.is_available() else "fp32", {"batch": (2, 2), "length": (70, 70)}),
+    ],
+)
+def test_attention_has_a_fused_backward_pass_with_its_bias(tmp_path, target, precision, dims):
+    inputs = {"ids": ("int64", ["batch", "length"], (0, 19))}
+    library = trained(Attending, tmp_path, inputs, dims, target=target, precision=precision)
+    assert_passes_the_gate(library)
+    (entry,) = library.program.entries
+    assert [type(launch.kernel.body).__name__ for launch in entry.launches].count("Reweighing") == 3 * 3 + 2
+    sizes = {dim.name: dim.high for dim in library.program.dims}
+    assert max(each.elements.at(sizes) for each in entry.buffers if each.role == "scratch") <= 2 * 150**2  # the bias
+
+
+@pytest.mark.parametrize(("target", "batch"), [("cpu", "batch"), ("sm_90", 2)])
+def test_a_convolutional_training_step(tmp_path, target, batch):
+    inputs = {"x": ("float32", [batch, 3, 10, 12]), "label": ("int64", [batch], (0, 4))}
+    library = trained(
+        Seeing, tmp_path, inputs, {"batch": 5} if target == "cpu" else {}, ["loss", "logits"], target=target
+    )
+    assert_passes_the_gate(library)
+    names = [port.name for port in library.program.entries[0].outputs]
+    assert names == [
+        "loss",
+        "logits",
+        *(f"grad.{name}" for name, _ in library.module.named_parameters() if name != "frozen"),
+    ]
+
+
+class Dropping(nn.Module):
+    def forward(self, x):
+        heads = x[:64].reshape(1, 2, 4, 8)
+        attended = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
+        return F.dropout(x, 0.25, self.training), torch.randn_like(x), torch.randperm(9), attended
+
+
+def test_random_numbers_follow_the_contexts_seed(tmp_path):
+    library = compile_module(Dropping(), tmp_path, {"x": ("float32", [40_000])}, train=True)
+    library.assert_matches_eager()
+    x, model = np.ones(40_000, np.float32), library.model
+    context = model.context(seed=2**63 + 5)
+    first, second = context(x), context(x)
+    kept, again, other = (each["output_0"] > 0 for each in (first, second, model.context(seed=6)(x)))
+    assert kept.mean() == pytest.approx(0.75, abs=0.01) and first["output_0"].max() == pytest.approx(4 / 3)
+    assert max(abs(np.corrcoef(kept, each)[0, 1]) for each in (again, other, np.roll(kept, 1))) < 0.02
+    assert (first["output_1"].mean(), first["output_1"].std()) == pytest.approx((0, 1), abs=0.02)
+    context.reset()
+    assert np.array_equal(context(x)["output_0"], first["output_0"])
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"), [("z", "there is no output 'z'"), ("y", r"'y' has shape \[1, 3\], and a loss is one number")]
+)
+def test_a_loss_must_be_one_number_among_the_outputs(project, loss, message):
+    project.set(gradients={"loss": loss})
+    with pytest.raises(Error, match=message):
+        project.build()
+
+
+def test_a_recipe_trains_and_keeps_its_running_statistics(project):
+    project.forward("x", "return self.norm(x).pow(3).mean(), self.norm.running_mean", "self.norm = nn.BatchNorm1d(4)")
+    project.set(
+        model={"python": "model.py:Net", "train": True}, outputs=["loss", "mean"], dims={"batch": {"min": 3, "max": 8}}
+    )
+    project.set(gradients={"loss": "loss", "wrt": "parameters"})
+    model, eager = project.load(), project.eager().train().requires_grad_()
+    for x in torch.randn(2, 6, 4):
+        found, (loss, mean) = model(x), eager(x)
+        torch.testing.assert_close(found["mean"], mean)
+        torch.testing.assert_close(found["grad.norm.weight"], torch.autograd.grad(loss, eager.norm.weight)[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "operand", "message"),
+    [(Attention, "key", "contiguous"), (Contraction, "left", "contiguous"), (Contraction, "right", "packed in panels")],
+)
+def test_a_layout_pass_that_breaks_a_kernels_strides_is_caught(monkeypatch, kind, operand, message):
+    def transposing(draft):
+        for nest in draft.nests:
+            if (
+                isinstance(nest.body, kind)
+                and (old := draft.buffers[getattr(nest.body, operand).buffer]).role != "input"
+            ):
+                draft.buffers[old.name] = replace(old, strides=dense_strides(old.shape, range(len(old.shape))[::-1]))
+
+    graph, _ = capture(nn.TransformerEncoderLayer(16, 2, 32, 0.0).eval(), [torch.randn(5, 3, 16)])
+    monkeypatch.setitem(schedule.PASSES, "transposing", transposing)
+    with pytest.raises(Error, match=f"internal error.* needs .*{message}"):
+        driver.lower(graph, LowerOptions(TARGETS["x86-64-v3"]))
