@@ -30,7 +30,7 @@ def importers_of(module):
     ("module", "allowed"),
     [
         ("torch", ("compiler/frontend/",)),
-        ("triton", ("compiler/backends/gpu/",)),
+        ("triton", ("compiler/backends/gpu/", "compiler/frontend/triton_kernels/")),
         ("doit", ("tasks/",)),
         ("buildtool.cli", ("cli/", "__main__.py")),
         ("buildtool.tasks", ("tasks/", "cli/", "__init__.py")),

@@ -15,6 +15,7 @@ from runtime.stand_in_driver import TensorMap, plugged_in
 from buildtool.compiler.backends import gpu
 from buildtool.compiler.backends.gpu.backend import GpuBackend
 from buildtool.compiler.backends.gpu.signature import Pointer, Size
+from buildtool.compiler.frontend.triton_kernels.interpreting import allow_loops_over_tensors
 from buildtool.compiler.tuning.evaluation import narrowed, widened
 from buildtool.targets import TARGETS
 
@@ -25,18 +26,9 @@ def device_functions():
     import triton
     import triton.experimental.gluon  # in Triton 3.6 it cannot be imported once the library below is wrapped anew
     import triton.language as tl
-    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-    # Triton 3.6 takes int() of an array with one element, which NumPy 2.4 refuses.
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor, *scope):
-        patch_tensor(tensor, *scope)
-        tensor.__index__ = lambda self: int(self.handle.data.item())
-
-    interpreter._patch_lang_tensor = patch_with_index
-
+    allow_loops_over_tensors()
     # Triton's own library was wrapped for compiling, if it was imported before the interpreter was asked for.
     for module in (tl, tl.standard):
         for name, member in list(vars(module).items()):

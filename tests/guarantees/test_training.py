@@ -15,6 +15,7 @@ from buildtool.compiler import driver, schedule
 from buildtool.compiler.ir.index import dense_strides
 from buildtool.compiler.ir.kernel import Attention, Contraction
 from buildtool.compiler.options import LowerOptions
+from buildtool.reference import read_cases
 from buildtool.targets import TARGETS
 
 
@@ -94,6 +95,23 @@ def test_a_convolutional_training_step(tmp_path, target, batch):
         "logits",
         *(f"grad.{name}" for name, _ in library.module.named_parameters() if name != "frozen"),
     ]
+
+
+class Cancelling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.norm = nn.Linear(6, 24), nn.BatchNorm1d(24)
+
+    def forward(self, x):
+        return self.norm(self.shift(x)).sin().mean()
+
+
+def test_a_gradient_that_is_only_noise_is_held_to_its_neighbours_error(tmp_path):
+    verdict = trained(Cancelling, tmp_path, {"x": ("float32", [500, 6])}, {}).assert_matches_eager()
+    record = next(each for each in verdict["outputs"] if each["output"] == "grad.shift.bias")
+    cases = read_cases(tmp_path / "reference.safetensors")
+    noise, weights = (np.abs(cases[0].outputs[f"grad.shift.{name}"].sample).mean() for name in ("bias", "weight"))
+    assert record["error"] > 0.5 and record["limit"] * noise < 1e-4 * weights
 
 
 class Dropping(nn.Module):

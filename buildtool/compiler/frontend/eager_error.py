@@ -23,6 +23,7 @@ from buildtool.reference import Case, Errors, pooled_errors
 # The references are fp32, so fp32's own error shows against fp64.
 _CAST_TO = {"fp32": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
 _HALVES = (torch.float16, torch.bfloat16)
+_ALL_NOISE, _VANISHING = 0.5, 1e-3  # a relative error; and a share of a neighbour's size
 
 Measure = Callable[[torch.dtype, Callable[[EagerModel], Sequence[Any]]], Errors]
 
@@ -56,7 +57,8 @@ def eager_errors(
             return {name: _as_output(value, precision.output) for name, value in results.items()}
 
         try:
-            return pooled_errors(cases, run)
+            errors = pooled_errors(cases, run)
+            return {entry: _with_vanishing_gradients(own, cases, entry) for entry, own in errors.items()}
         finally:
             eager.reset()
 
@@ -71,6 +73,23 @@ def eager_errors(
         entry: {output: max(error, narrow.get(entry, {}).get(output, 0)) for output, error in outputs.items()}
         for entry, outputs in wide.items()
     }
+
+
+def _with_vanishing_gradients(errors: dict[str, float], cases: Sequence[Case], entry: str) -> dict[str, float]:
+    """A gradient that is zero in exact arithmetic, as a bias's before a batch norm, is only noise in the reference.
+
+    Two honest noises can have any ratio, so it is allowed the absolute error of the gradients on either side of it.
+    """
+    sizes = {}
+    for name in (name for name in errors if name.startswith("grad.")):
+        values = np.concatenate([case.outputs[name].sample for case in cases if case.entry == entry]).astype(float)
+        sizes[name] = float(np.sqrt(np.square(values).sum() / max(values.size, 1)))
+    names, allowed = list(sizes), dict(errors)
+    for at, name in enumerate(names):
+        around = [other for other in names[max(at - 1, 0) : at + 2] if _VANISHING * sizes[other] > sizes[name] > 0]
+        if errors[name] > _ALL_NOISE:
+            allowed[name] = max([errors[name], *(errors[other] * sizes[other] / sizes[name] for other in around)])
+    return allowed
 
 
 def _as_output(value: np.ndarray, precision: str | None) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from buildtool.compiler.frontend.operators.registry import decomposition_of
+from buildtool.compiler.frontend.triton_kernels import launching_body
 
 # These may return their argument although their schemas do not say so.
 _HIDDEN_ALIASES = frozenset(
@@ -64,5 +65,6 @@ def decompositions(op: Any) -> list[Callable[..., Any]]:
         decomposition_of(op),
         op.decompose if is_composite(op) else None,
         getattr(op, "impl_aten", None) if op.namespace == "prims" else torch._decomp.decomposition_table.get(op),
+        launching_body(op),
     ]
     return [function for function in found if function]

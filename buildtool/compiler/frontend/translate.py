@@ -273,7 +273,7 @@ class _Translator:
 def _refusal(node: Node, reason: Unsupported) -> str:
     message = f"the operator {node.target} is not supported" + (f" with {reason}" if str(reason) else "")
     if "triton_kernel" in str(node.target):
-        message += "; wrap the kernel in torch.library.custom_op, and give that a decomposition"
+        message += "; a Triton kernel is compiled in only from the model's Python, not from a .pt2 file"
     if isinstance(reason, Untranslated):
         if reason.op.namespace not in ("aten", "prims"):
             message += "; give it a decomposition with torch._decomp.register_decomposition"

@@ -136,6 +136,15 @@ class Foreign(Operation):
     arguments: tuple[Formula | Index | Const, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Triton(Foreign):
+    """Launches a model's own kernel. The fields are as in the kernel Handwritten, with tensors before sizes."""
+
+    written: tuple[int, ...]  # among the tensors
+    warps: int
+    stages: int
+
+
 EFFECTS = (Check, Measure, Require, Region, Foreign)  # these matter although nothing reads them
 
 

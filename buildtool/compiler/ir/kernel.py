@@ -154,6 +154,30 @@ class Reweighing(Body):
         return ((self.weight, (self.group, self.fold, self.row, self.key_axis)),)
 
 
+@dataclass(frozen=True, eq=False)
+class Handwritten(Body):
+    """A model's own Triton kernel. Its loads and stores stand for whole buffers, and its grid is the first 3 sizes.
+
+    `call` is Triton that reads the tuples `tensors`, `sizes` and `place_in_grid`, and calls what `source` defines.
+    """
+
+    call: str
+    source: str
+    tensors: tuple[Load, ...]
+    sizes: Shape
+    warps: int
+    stages: int
+    stores: tuple[Store, ...]
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:  # type: ignore[override]
+        return ()
+
+    @property
+    def operands(self) -> tuple[Load, ...]:
+        return self.tensors
+
+
 def operand_axes(body: Attention | Reweighing) -> list[tuple[Load, Axis, Axis]]:
     """Each operand, with the axis along which it steps evenly and the one along which it is contiguous."""
     if isinstance(body, Attention):

@@ -32,6 +32,7 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Measure: control.lower_measure,
     graph.Require: control.lower_require,
     graph.Foreign: control.lower_foreign,
+    graph.Triton: control.lower_triton,
     graph.Variable: control.lower_variable,
     graph.Region: _lower_region,
     graph.Softmax: loops.lower_softmax,

@@ -1,13 +1,17 @@
-"""Nodes at which the host steps in: sizes read from data, their conditions, branches, loops and calls to C."""
+"""Nodes that nothing fuses with: sizes read from data, their conditions, branches, loops and the user's own code."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.ir.graph import Foreign, Measure, Node, Origin, Require, Result, Variable
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Foreign, Measure, Node, Origin, Require, Result, Triton, Variable
+from buildtool.compiler.ir.index import ZERO, Index
+from buildtool.compiler.ir.kernel import Handwritten, Store, result_slot
 from buildtool.compiler.ir.program import Assert, Bind, Invoke
-from buildtool.compiler.ir.value import Formula
+from buildtool.compiler.ir.value import TRUE, Formula, Load
 from buildtool.compiler.lowering.context import Context
+from buildtool.compiler.lowering.draft import Nest
 from buildtool.errors import CompileError
 from buildtool.targets import CpuTarget
 
@@ -31,6 +35,22 @@ def lower_foreign(context: Context, node: Node, call: Foreign) -> None:
     arguments = tuple(min(each.buffers_read) if isinstance(each, Formula) else each for each in call.arguments)
     flag = context.flag(node.name, node, f"the C function {call.function} reported a failure")
     context.draft.host_step(Invoke(call.function, call.source, arguments, flag))
+
+
+def lower_triton(context: Context, node: Node, launch: Triton) -> None:
+    if isinstance(context.options.target, CpuTarget):
+        raise CompileError(
+            f"{node.origin.source}: a Triton kernel needs a GPU target; "
+            "for a CPU, launch it from a custom operator and give that a decomposition"
+        )
+    buffers = [context.draft.buffers[min(each.buffers_read)] for each in launch.arguments if isinstance(each, Formula)]
+    tensors = tuple(
+        Load(each.name, dtypes.computed_as(each.dtype), (ZERO,) * len(each.shape), TRUE) for each in buffers
+    )
+    sizes = tuple(each for each in launch.arguments if isinstance(each, Index))
+    stores = tuple(Store(x.buffer, x.index, result_slot(), TRUE, "set") for x in (tensors[at] for at in launch.written))
+    body = Handwritten(launch.function, launch.source, tensors, sizes, launch.warps, launch.stages, stores)
+    context.draft.nests.append(Nest(body, (node.origin,)))
 
 
 def lower_variable(context: Context, node: Node, variable: Variable) -> None:

@@ -15,7 +15,7 @@ from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_BYTES, Ma
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import arguments_structure, launcher, unpacked_sizes
 from buildtool.compiler.ir import dtypes, serialise
-from buildtool.compiler.ir.kernel import Contraction, Kernel
+from buildtool.compiler.ir.kernel import Contraction, Handwritten, Kernel
 from buildtool.compiler.ir.program import Configuration, Program, Tuning
 from buildtool.compiler.options import Workshop
 from buildtool.compiler.toolchain import Unit
@@ -47,6 +47,8 @@ class GpuBackend:
         return usual and isinstance(kernel.body, Contraction)
 
     def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None:
+        if isinstance(kernel.body, Handwritten):
+            return None  # its one configuration is its author's
         return next(legality.faults(dict(configuration), self._target), None)
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:

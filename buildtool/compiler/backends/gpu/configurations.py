@@ -13,7 +13,7 @@ from buildtool.compiler.backends.gpu.values import is_window, power_of_two
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, product
-from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Loop, Reweighing, row_depth
+from buildtool.compiler.ir.kernel import Attention, Contraction, Handwritten, Kernel, Loop, Reweighing, row_depth
 from buildtool.compiler.ir.program import Configuration
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load, Reduce
@@ -28,6 +28,8 @@ def candidates(
     kernel: Kernel, sizes: Mapping[str, int], target: GpuTarget, most: int, wide: bool
 ) -> list[Configuration]:
     body = kernel.body
+    if isinstance(body, Handwritten):
+        return [(("warps", body.warps), ("stages", body.stages))]
     if isinstance(body, Contraction):
         found = ProductModel(kernel, body, sizes, target, wide).ranked(most)
         found = [settings | {"group_rows": 1} for settings in found]

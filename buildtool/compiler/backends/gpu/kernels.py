@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from buildtool.compiler.backends.c_text import size_name
 from buildtool.compiler.backends.gpu.attention import AttentionWriter
+from buildtool.compiler.backends.gpu.handwritten import HandwrittenWriter
 from buildtool.compiler.backends.gpu.loops import PointwiseWriter, RowWriter, has_rows
 from buildtool.compiler.backends.gpu.products import ProductWriter
 from buildtool.compiler.backends.gpu.reweighing import ReweighingWriter
@@ -12,7 +13,7 @@ from buildtool.compiler.backends.gpu.values import Values
 from buildtool.compiler.backends.gpu.writer import Writer
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.index import ONE, ZERO
-from buildtool.compiler.ir.kernel import Attention, Contraction, Reweighing
+from buildtool.compiler.ir.kernel import Attention, Contraction, Handwritten, Reweighing
 from buildtool.compiler.toolchain import digest_of
 from buildtool.targets import GpuTarget
 
@@ -20,6 +21,7 @@ _WRITERS: dict[type, type[Writer]] = {
     Contraction: ProductWriter,
     Attention: AttentionWriter,
     Reweighing: ReweighingWriter,
+    Handwritten: HandwrittenWriter,
 }
 
 
@@ -37,7 +39,7 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     )
     name = f"{variant.name}_{digest_of(variant.configuration)[:6]}"
     lines = [f"# {', '.join(f'{key} {value}' for key, value in settings.items())}", *writer.values.scopes[0].lines]
-    text = module_text(name, arguments, lines)
+    text = module_text(name, arguments, lines, kernel.body.source if isinstance(kernel.body, Handwritten) else "")
     options = tuple((key, value) for key, value in settings.items() if key in AMD_OPTIONS)
     return Source(
         name, text, arguments, blocks, settings["warps"], settings.get("stages", 1), writer.starts_early, options

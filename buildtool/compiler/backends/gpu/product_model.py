@@ -24,7 +24,7 @@ _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-a
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one multiprocessor. benchmarks/fit_gpu_costs.py fits them to an H200's timings."""
+    """In cycles of one multiprocessor. benchmarks/costs/fit.py fits them to an H200's timings."""
 
     launch: float = 2110
     arithmetic: float = 1.9

@@ -96,7 +96,9 @@ class Source:
     options: tuple[tuple[str, int], ...] = ()
 
 
-def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str]) -> str:
+def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str], helpers: str = "") -> str:
     imports = ["import triton", "import triton.language as tl", "", f"from {__package__} import device as bt"]
     header = f"def {name}({', '.join(argument.name for argument in arguments)}):"
-    return "\n".join([*imports, "", "", "@triton.jit", header, *(f"    {line}" for line in body), ""])
+    return "\n".join(
+        [*imports, *["", helpers] * bool(helpers), "", "", "@triton.jit", header, *(f"    {line}" for line in body), ""]
+    )

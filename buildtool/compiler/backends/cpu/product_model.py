@@ -1,0 +1,87 @@
+"""A model of what each way to block a product costs on a CPU."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.kernel import PANEL, Contraction, Kernel
+from buildtool.targets import CpuTarget
+
+Settings = dict[str, int]
+
+# A block's rows, columns and depth.
+_BLOCKS = (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
+_WIDE_BLOCKS = (12, 24, 48, 96, 192, 288, 512, 1024), (32, 64, 128, 256, 512, 1024), (128, 256, 384, 768, 1152, 1 << 14)
+_NAMES = ("tile_panels", "block_rows", "block_columns", "block_depth")
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In multiply-adds that could have been done meanwhile."""
+
+    level_two_bytes: float = 1 << 20
+    far_left_byte: float = 1.2  # one that arrives from beyond the second cache
+    far_right_byte: float = 1.2
+    near_byte: float = 0.05
+    overflow: float = 0.1  # where one stretch of the depth does not fit that cache
+    restart: float = 8  # of a tile, for the next stretch
+    locating: float = 4  # of a row, for each lane
+
+
+def costs_for(target: CpuTarget) -> Costs:
+    return Costs()
+
+
+class ProductModel:
+    def __init__(self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: CpuTarget) -> None:
+        self.rows, self.columns = (max(axis.extent.at(sizes), 1) for axis in (body.row, body.column))
+        self.taps = body.tap.extent.at(sizes)
+        self.depth = self.taps * body.depth.extent.at(sizes)
+        self.left_bytes, self.right_bytes = (dtypes.BYTES[kernel.dtypes[x.buffer]] for x in body.operands)
+        self.lanes, self.costs = target.lanes, costs_for(target)
+        # Threads take neighbouring tasks, so each then reads its own part of the larger operand.
+        self.down_first = int(self.columns * self.taps > self.rows)
+
+    def ranked(self, most: int, wide: bool) -> list[Settings]:
+        distinct: dict[tuple[int, ...], Settings] = {}
+        for choice in itertools.product((4, 3, 2) if self.lanes == 16 else (1,), *(_WIDE_BLOCKS if wide else _BLOCKS)):
+            settings = dict(zip(_NAMES, choice, strict=True), down_first=self.down_first)
+            distinct.setdefault(self._effective(settings), settings)
+        return self.best(distinct.values(), most, self.costs)
+
+    def best(self, space: Iterable[Settings], most: int, costs: Costs) -> list[Settings]:
+        """The model is rough, so those that get timed should differ in more than one respect."""
+        chosen: list[Settings] = []
+        for settings in sorted(space, key=lambda settings: self.cost(settings, costs)):
+            alike = sum(all(other[name] == settings[name] for name in _NAMES[:2]) for other in chosen)
+            if len(chosen) < most and alike < max(most // 4, 2):
+                chosen.append(settings)
+        return chosen
+
+    def _effective(self, settings: Settings) -> tuple[int, ...]:
+        panels, rows, columns, depth = (settings[name] for name in _NAMES)
+        width = min(panels, -(-self.columns // PANEL)) * PANEL
+        return width, min(rows, self.rows), min(max(columns // width, 1) * width, self.columns), min(depth, self.depth)
+
+    def cost(self, settings: Settings, costs: Costs) -> float:
+        """For each multiply-add."""
+        width, rows, columns, depth = self._effective(settings)
+        height = min(8 if width < 64 and self.lanes == 16 else 6, self.rows)
+        thin_tile = 1 + 0.5 * (width // PANEL + height) / (width // PANEL * height)
+        last_tile = 1 + 0.15 * (-self.columns % width) / self.columns
+        left_bytes = self.left_bytes / min(self.taps, 4)  # neighbouring windows overlap
+        right_stretch = depth * width * self.right_bytes
+        left_stays = rows * self.depth * left_bytes + 2 * right_stretch < 0.8 * costs.level_two_bytes
+        right_stays = self.depth * self.columns * self.right_bytes < 0.5 * costs.level_two_bytes
+        return (
+            thin_tile * last_tile * self.left_bytes / 4
+            + costs.far_left_byte * left_bytes / (columns if left_stays else width)
+            + costs.far_right_byte * self.right_bytes / (self.rows if right_stays else rows)
+            + costs.near_byte * self.right_bytes / height
+            + costs.overflow * (rows * depth * self.left_bytes + 2 * right_stretch > costs.level_two_bytes)
+            + costs.restart / depth
+            + costs.locating * self.lanes * self.taps / (self.depth * columns)
+        )

@@ -1,3 +1,0 @@
-import contextlib
-
-intercepted_launches = contextlib.nullcontext
