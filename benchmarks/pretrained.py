@@ -7,6 +7,7 @@ Every package has passed the accuracy gate before it is checked here. FILE has o
 """
 
 import argparse
+import runpy
 from pathlib import Path
 
 import timm
@@ -17,6 +18,7 @@ import yaml
 import buildtool
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+EXAMPLES = Path(__file__).parents[1] / "examples/generate"
 SENTENCES = [
     "A man is playing the guitar.",
     "What a tedious, overlong and joyless film.",
@@ -65,6 +67,37 @@ def greedy_tokens(package, source, sentences):
     return same == total or package.precision != "fp32", f"{same} of {total} greedy tokens"
 
 
+def same_tokens(package, tokens, prompt, logits_of):
+    """Eager sees each whole prefix, with no cache."""
+    expected = logits_of(torch.tensor([prompt + tokens[:-1]]))[0, len(prompt) - 1 :].argmax(-1).tolist()
+    same = sum(mine == theirs for mine, theirs in zip(tokens, expected, strict=True))
+    return same == len(tokens) or package.precision != "fp32", f"{same} of {len(tokens)} greedy tokens"
+
+
+def chat(package, source, _):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    question = [{"role": "user", "content": "What is a compiler?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    tokens = list(runpy.run_path(EXAMPLES / "chat.py")["generate"](package.context(), prompt, 64, None))
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return same_tokens(package, tokens, prompt, lambda ids: model(ids).logits)
+
+
+def transcription(package, source, _):
+    """Of a warbling tone."""
+    processor, example = (
+        transformers.WhisperProcessor.from_pretrained(source),
+        runpy.run_path(EXAMPLES / "transcribe.py"),
+    )
+    seconds = torch.arange(80_000) / 16_000
+    sound = (2000 * seconds + 40 * (9 * seconds).sin()).sin() * (5 * seconds).sin().relu()
+    features = processor(sound.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
+    prompt = processor.tokenizer.convert_tokens_to_ids(example["PROMPT"])
+    tokens = list(example["transcribe"](package.context(), features, prompt, 24, None))
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(source)
+    return same_tokens(package, tokens, prompt, lambda ids: model(features, decoder_input_ids=ids).logits)
+
+
 def logits(package, model, low):
     """The pictures are smooth blobs of colour, which a pretrained model has opinions about."""
     coarse = torch.rand(3, 3, 7, 7, generator=torch.Generator().manual_seed(0))
@@ -89,6 +122,8 @@ CHECKS = {
     "gpt2": greedy_tokens,
     "resnet50": lambda package, source, _: logits(package, timm.create_model(source, pretrained=True).eval(), -2),
     "vit": vit_logits,
+    "smollm2": chat,
+    "whisper": transcription,
 }
 
 
@@ -105,7 +140,7 @@ def main():
     failed = False
     for name in options.recipes:
         recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
-        source = recipe["model"].get("huggingface") or recipe["model"]["timm"]
+        source = recipe["model"].get("huggingface") or recipe["model"].get("timm") or recipe["model"]["args"]["source"]
         for precision in options.precisions:
             settings = [f"precision={precision}"]
             buildtool.build(

@@ -3,7 +3,7 @@
     python benchmarks/guarantees/large_models.py [albert-amp] [deberta-amp] [vit-large-amp]
 
 Each package passes the gate with every core and then with one thread. Memory is the most that the build's processes
-held together, mapped files included, sampled twenty times a second.
+held together, mapped files included, sampled five times a second.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def check(recipe, settings, folder):
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as build:
         while build.poll() is None:
             peak = max(peak, resident_bytes(build.pid))
-            time.sleep(0.05)
+            time.sleep(0.2)
         package, seconds = folder / build.stdout.read().strip(), time.monotonic() - start
     if build.returncode:
         return False

@@ -1,14 +1,16 @@
 """The long versions of the runtime's checks in tests/runtime.
 
-    python benchmarks/robustness/run.py [--scale 0.1] [sanitizers] [libfuzzer] [reloading] [large-archive]
+    python benchmarks/robustness/run.py [--scale 0.1] [sanitizers] [libfuzzer] [atheris] [reloading] [large-archive]
 
-GPU packages run on the stand-in driver. `libfuzzer` needs clang, and `large-archive` 5 GB of temporary space.
+GPU packages run on the stand-in driver. `libfuzzer` needs clang, `atheris` the package of that name, and `large-archive`
+5 GB of temporary space.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -50,6 +52,18 @@ def libfuzzer(folder: Path, scale: float) -> None:
         result = subprocess.run([build.program(device), *options], env=environment, capture_output=True, text=True)
         require(result.returncode == 0, result.stderr[-4000:])
         print(f"libFuzzer, {device}: {result.stderr.splitlines()[-1]}")
+
+
+def atheris(folder: Path, scale: float) -> None:
+    corpus = shutil.copytree(
+        Path(__file__).parents[2] / "recipes", folder / "corpus", ignore=shutil.ignore_patterns("*.py*", "__*")
+    )
+    command = [sys.executable, Path(__file__).with_name("fuzz_recipes.py"), corpus, "-seed=1", "-timeout=10"]
+    result = subprocess.run(
+        [*command, f"-max_total_time={round(120 * scale)}"], cwd=folder, capture_output=True, text=True
+    )
+    require(result.returncode == 0, result.stdout[-4000:] + result.stderr[-1000:])
+    print(f"atheris: {result.stderr.splitlines()[-1]}")
 
 
 def reloading(folder: Path, scale: float) -> None:
@@ -94,7 +108,7 @@ def require(condition: object, failure: str) -> None:
 
 
 def main() -> None:
-    runs = {"sanitizers": sanitizers, "libfuzzer": libfuzzer, "reloading": reloading, "large-archive": large_archive}
+    runs = {run.__name__.replace("_", "-"): run for run in (sanitizers, libfuzzer, atheris, reloading, large_archive)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="RUN", help="default: all of them")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every count and duration")

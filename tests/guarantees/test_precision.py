@@ -84,6 +84,12 @@ def test_overrides_choose_layers_by_name_type_and_size(tmp_path, target, precisi
     }
 
 
+def test_a_model_that_is_in_16_bits_already_is_quantised_too(tmp_path):
+    library = compile_module(Stack().bfloat16(), tmp_path, {"x": ("bfloat16", [9, 40])}, precision="int8")
+    assert {getattr(kernel.body, "arithmetic", "int8") for kernel in library.program.kernel_names} == {"int8"}
+    library.assert_matches_eager()
+
+
 def test_another_precision_needs_no_export_and_may_change_the_outputs_dtype(project):
     project.build()
     project.set(precision={"default": "amp", "output": "fp16", "overrides": [{"module": "second", "use": "fp32"}]})

@@ -23,6 +23,7 @@ _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
+_QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Rounding(TorchDispatchMode):  # type: ignore[misc]
@@ -62,7 +63,7 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         last = args[1] if operator.overloadpacket is aten.convolution else args[-1] if is_product else None
         weight = self._weights.get(last.untyped_storage().data_ptr()) if isinstance(last, torch.Tensor) else None
         floats, quantised = self._assignment.of(owner(module, weight) if weight else module)
-        if quantised and weight and last is args[-1] and last.dim() > 1 and last.dtype == torch.float32:
+        if quantised and weight and last is args[-1] and last.dim() > 1 and last.dtype in _QUANTISABLE:
             *added, rows, _ = args
             result = operator(*added, _quantised(rows, -1, quantised), _quantised(last, -2, quantised), **kwargs)
             return _rounded(result, floats) if floats in ("bf16", "fp16") else result
@@ -89,5 +90,6 @@ def _rounded(tensor: torch.Tensor, precision: str) -> torch.Tensor:
 def _quantised(tensor: torch.Tensor, depth: int, kind: str) -> torch.Tensor:
     if not tensor.numel():
         return tensor
-    scale = tensor.abs().amax(depth, keepdim=True).clamp_min(1e-30) / (127 if kind == "int8" else 448)
-    return ((tensor / scale).round() if kind == "int8" else (tensor / scale).to(torch.float8_e4m3fn).float()) * scale
+    scale = tensor.float().abs().amax(depth, keepdim=True).clamp_min(1e-30) / (127 if kind == "int8" else 448)
+    steps = (tensor / scale).round() if kind == "int8" else (tensor / scale).to(torch.float8_e4m3fn).float()
+    return (steps * scale).to(tensor.dtype)

@@ -136,7 +136,7 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
         summed(context, node, (depths,), lambda *i: x(*i[:-2], i[-1]) * weight(*i[-2:]), biased)
         return
     fits = node.quantised == "fp8" or (node.quantised == "int8" and depths.bounds[1] <= _DEEPEST_FOR_INTEGERS)
-    is_quantised = fits and node.dtype == "float32" and context.is_constant(weight)
+    is_quantised = fits and context.is_constant(weight)
     depths = quantised.padded_depth(depths) if is_quantised else depths
     axes = _, row, column, _, depth = contraction_axes(ONE, product(x.shape[:-1]), columns, ONE, depths)
     leading = unflatten(row, x.shape[:-1])
