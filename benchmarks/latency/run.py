@@ -72,16 +72,23 @@ def parse_arguments():
     return parser.parse_args()
 
 
-@torch.no_grad()
-def main():
-    options = parse_arguments()
-    rows = []
+def rows_of(options):
     for text in options.rows:
         model, precision, *sizes = text.split(":")
         batch, length = [*map(int, sizes), *(1, 128)[len(sizes) :]]
-        rows.append(Row(model, precision, batch, length, options.device, options.threads))
+        yield Row(model, precision, batch, length, options.device, options.threads)
+
+
+def folder_of(options, name, row):
+    return options.folder.resolve() / row.device / row.label / name
+
+
+@torch.no_grad()
+def main():
+    options = parse_arguments()
+    rows = list(rows_of(options))
     folders = {
-        (name, row): options.folder.resolve() / row.device / row.label / name
+        (name, row): folder_of(options, name, row)
         for name in options.contenders
         for row in rows
         if row.precision in CONTENDERS[name].precisions

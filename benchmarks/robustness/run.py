@@ -2,8 +2,8 @@
 
     python benchmarks/robustness/run.py [--scale 0.1] [sanitizers] [libfuzzer] [atheris] [reloading] [large-archive]
 
-GPU packages run on the stand-in driver. `libfuzzer` needs clang, `atheris` the package of that name, and `large-archive`
-5 GB of temporary space.
+GPU packages run on the stand-in driver. `libfuzzer` needs clang, `atheris` the package of that name, and
+`large-archive` 5 GB of temporary space.
 """
 
 from __future__ import annotations

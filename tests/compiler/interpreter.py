@@ -15,7 +15,7 @@ from runtime.stand_in_driver import TensorMap, plugged_in
 from buildtool.compiler.backends import gpu
 from buildtool.compiler.backends.gpu.backend import GpuBackend
 from buildtool.compiler.backends.gpu.signature import Pointer, Size
-from buildtool.compiler.frontend.triton_kernels.interpreting import allow_loops_over_tensors
+from buildtool.compiler.frontend.triton_kernels.interpreting import quick_interpreter
 from buildtool.compiler.tuning.evaluation import narrowed, widened
 from buildtool.targets import TARGETS
 
@@ -28,7 +28,6 @@ def device_functions():
     import triton.language as tl
     from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-    allow_loops_over_tensors()
     # Triton's own library was wrapped for compiling, if it was imported before the interpreter was asked for.
     for module in (tl, tl.standard):
         for name, member in list(vars(module).items()):
@@ -144,8 +143,9 @@ def interpreting(program, tuning, workshop):
 
     def launch(name, blocks, pointers):
         binary = binaries[name]
-        with np.errstate(all="ignore"):
-            interpreted(str(binary.path.with_suffix(".py")), name)[(blocks,)](*arguments_of(binary.source, pointers))
+        kernel = interpreted(str(binary.path.with_suffix(".py")), name)
+        with quick_interpreter():
+            kernel[(blocks,)](*arguments_of(binary.source, pointers))
 
     if target.is_amd:
         plugged = stand_in_hip.plugged_in(launch, target.name)

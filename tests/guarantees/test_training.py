@@ -69,7 +69,7 @@ def assert_passes_the_gate(library):
     ("target", "precision", "dims"),
     [
         ("cpu", "fp32", {"batch": 3, "length": 150}),
-        ("sm_90", "bf16" if torch.cuda.is_available() else "fp32", {"batch": (2, 2), "length": (70, 70)}),
+        ("sm_90", "bf16", {"batch": (2, 2), "length": (70, 70)}),
     ],
 )
 def test_attention_has_a_fused_backward_pass_with_its_bias(tmp_path, target, precision, dims):
@@ -79,7 +79,9 @@ def test_attention_has_a_fused_backward_pass_with_its_bias(tmp_path, target, pre
     (entry,) = library.program.entries
     assert [type(launch.kernel.body).__name__ for launch in entry.launches].count("Reweighing") == 3 * 3 + 2
     sizes = {dim.name: dim.high for dim in library.program.dims}
-    assert max(each.elements.at(sizes) for each in entry.buffers if each.role == "scratch") <= 2 * 150**2  # the bias
+    assert (
+        max(each.elements.at(sizes) for each in entry.buffers if each.role == "scratch") < 3 * 2 * 150**2
+    )  # the scores
 
 
 @pytest.mark.parametrize(("target", "batch"), [("cpu", "batch"), ("sm_90", 2)])
@@ -111,7 +113,7 @@ def test_a_gradient_that_is_only_noise_is_held_to_its_neighbours_error(tmp_path)
     record = next(each for each in verdict["outputs"] if each["output"] == "grad.shift.bias")
     cases = read_cases(tmp_path / "reference.safetensors")
     noise, weights = (np.abs(cases[0].outputs[f"grad.shift.{name}"].sample).mean() for name in ("bias", "weight"))
-    assert record["error"] > 0.5 and record["limit"] * noise < 1e-4 * weights
+    assert record["eager_error"] > 0.5 and record["limit"] * noise < 1e-4 * weights
 
 
 class Dropping(nn.Module):

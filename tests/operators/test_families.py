@@ -112,3 +112,10 @@ def test_an_operator_of_the_user_with_a_decomposition():
 def test_a_refusal_names_the_operator_and_the_line(function, complaint):
     with pytest.raises(CompileError, match=rf"checking.py:\d+: the operator {complaint}.*\n +return self.function"):
         capture(Function(function), [randn(3, 3)])
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_one_length_are_a_plain_reduction(mode):
+    calls = [[randint(0, 10, batch, 6)] for batch in (3, 1, 17)]
+    library = check(torch.nn.EmbeddingBag(10, 20, mode=mode), *calls, dynamic=[{0: "batch"}], dims={"batch": (1, 20)})
+    assert len(library.kinds) <= 2  # with the check of the ids

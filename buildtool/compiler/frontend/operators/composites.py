@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from buildtool.compiler.frontend.builder import Unsupported
-from buildtool.compiler.frontend.operators.registry import decomposes
+from buildtool.compiler.frontend.operators.registry import decomposes, translation_so_far
+from buildtool.compiler.ir.value import FromIndex
 
 
 def _positions(x: Tensor, dimension: int = 0) -> Tensor:
@@ -120,6 +121,16 @@ def unique_runs(x: Tensor, inverse: bool = False, counts: bool = False, dimensio
     return _unique(x, dimension, False, inverse, counts)
 
 
+def _bag_length(ids: Tensor, offsets: Tensor) -> int | None:
+    """Of bags that are all alike, as the rows of a matrix of ids are. Those need no search and no scatter."""
+    starts = translation_so_far(offsets)
+    start, (bag,) = starts.formula.value, starts.formula.axes
+    step = start.index.stride(bag) if isinstance(start, FromIndex) else None
+    if step is None or not isinstance(start, FromIndex) or start.index is not step * bag:
+        return None
+    return step.constant if translation_so_far(ids).shape[0] is step * bag.extent else None
+
+
 @decomposes("embedding_bag")
 def embedding_bag(
     table: Tensor,
@@ -132,9 +143,12 @@ def embedding_bag(
     has_last_offset: bool = False,
     padding: int | None = None,
 ) -> tuple[Tensor | None, ...]:
+    if padding is None and not has_last_offset and (length := _bag_length(ids, offsets)):
+        rows = table.index_select(0, ids) if scales is None else table.index_select(0, ids) * scales[:, None]
+        return (torch.sum, torch.mean, torch.amax)[how](rows.unflatten(0, (-1, length)), 1), None, None, None
     ordered = torch.where(_positions(offsets) == 0, offsets == 0, offsets >= offsets.roll(1))
     torch._assert_async((ordered & (offsets <= ids.shape[0])).all(), "offsets must rise from 0 and stay within the ids")
-    count = offsets.shape[0] - has_last_offset
+    count = offsets.shape[0] - int(has_last_offset)
     bags = torch.searchsorted(offsets.long(), _positions(ids), right=True) - 1
     if padding is not None:  # into a spare bag
         bags = torch.where(ids == padding % table.shape[0], count, bags)

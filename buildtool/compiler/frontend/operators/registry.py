@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
 Translation = Callable[..., Any]
 F = TypeVar("F", bound=Translation)
 
@@ -24,6 +26,11 @@ def translates(*names: str) -> Callable[[F], F]:
 def decomposes(*names: str) -> Callable[[F], F]:
     """Registers a function that computes an operator from others, written with torch's own tensors."""
     return _registrar(_DECOMPOSITIONS, names)
+
+
+def translation_so_far(tensor: Any) -> Any:
+    """Inside a decomposition, the formula behind one of torch's tensors."""
+    return _get_current_dispatch_mode().reference(tensor).read()
 
 
 def _registrar(table: dict[str, Translation], names: tuple[str, ...]) -> Callable[[F], F]:

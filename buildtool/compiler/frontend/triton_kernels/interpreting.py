@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,8 +20,7 @@ _TORCH_NAMES = {"rint": "round", "nearbyint": "round"}
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
-    allow_loops_over_tensors()
-    with contextlib.ExitStack() as patches, np.errstate(all="ignore"):
+    with quick_interpreter(), contextlib.ExitStack() as patches:
         patches.enter_context(patch.object(JITFunction, "__call__", _call))
         for name in vars(libdevice):  # the interpreter has none of these
             if name[0] != "_" and callable(function := getattr(torch, _TORCH_NAMES.get(name, name), None)):
@@ -27,16 +28,27 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], arguments: Sequence[An
         _interpreted(kernel.fn)[grid](*arguments)
 
 
-@functools.cache
-def allow_loops_over_tensors() -> None:
-    """Triton 3.6 takes int() of an array with one element, which NumPy 2.4 refuses."""
-    patch_tensor = interpreter._patch_lang_tensor
+@contextlib.contextmanager
+def quick_interpreter() -> Iterator[None]:
+    """Left alone, it patches the language again for every function call, and works out overflows that it ignores."""
+    patch_tensor, builder = interpreter._patch_lang_tensor, interpreter.interpreter_builder
 
-    def patch_with_index(tensor: Any, *scope: Any) -> None:
-        patch_tensor(tensor, *scope)
-        tensor.__index__ = lambda self: int(self.handle.data.item())
+    def patch_with_index(tensor: Any, scope: Any) -> None:
+        """Triton 3.6 takes int() of an array with one element, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch_with_index
+    with (
+        np.errstate(all="ignore"),
+        patch.object(interpreter, "_patch_lang_tensor", patch_with_index),
+        patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+        patch.object(interpreter.InterpretedFunction, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k)),
+    ):
+        scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        try:
+            yield
+        finally:
+            scope.restore()
 
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
