@@ -1,4 +1,4 @@
-"""Small versions of architectures that were chosen for their differences. Each gives a module and its inputs."""
+"""Architectures that were chosen for their differences, most cut down. Each gives a module and its inputs."""
 
 from functools import partial
 
@@ -56,6 +56,12 @@ def from_torchvision(name, shape, **settings):
     import torchvision
 
     return torchvision.models.get_model(name, num_classes=10, **settings), {"x": ("float32", ["batch", *shape])}
+
+
+def upsampler():
+    stages = ((nn.ConvTranspose2d(n, n // 2, 4, 2, 1), nn.BatchNorm2d(n // 2), nn.ReLU()) for n in (512, 256, 128))
+    layers = (*(layer for stage in stages for layer in stage), nn.ConvTranspose2d(64, 3, 3, 2, 1, 1))
+    return nn.Sequential(*layers), {"input": ("float32", ["batch", 512, 8, 8])}
 
 
 class DiffusionUnet(nn.Module):
@@ -184,5 +190,11 @@ ARCHITECTURES = {
     "squeezenet": partial(from_torchvision, "squeezenet1_1", (3, 64, 64)),
     "lraspp": segmenter,
     "diffusion-unet": lambda: (DiffusionUnet(), {"x": images(16), "step": ("int64", ["batch"], (0, 999))}),
+    "mobilenetv3, full size": partial(from_timm, "mobilenetv3_large_100", 224),
+    "efficientnet, full size": partial(from_timm, "efficientnet_b0", 224),
+    "convnext, full size": partial(from_timm, "convnext_tiny", 224),
+    "swin, full size": partial(from_timm, "swin_tiny_patch4_window7_224", 224),
+    "densenet, full size": partial(from_timm, "densenet121", 224),
+    "upsampler, full size": upsampler,
     "recommender": lambda: (Recommender(), {"dense": ("float32", ["batch", 13]), "ids": TOKENS}),
 }

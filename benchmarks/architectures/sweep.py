@@ -30,7 +30,7 @@ def timings(compiled):
     inputs = {name: to_torch(item.tensor()) for name, item in generated.items()}
     with torch.no_grad():
         ours, theirs = (
-            min(timeit.repeat(lambda run=run: run(**inputs), number=3, repeat=10)) / 3
+            min(timeit.repeat(lambda run=run: run(**inputs), number=1, repeat=8))
             for run in (compiled.model, compiled.module)
         )
     return f", {ours * 1e3:.2f} ms against eager's {theirs * 1e3:.2f} ms"

@@ -11,6 +11,7 @@ from buildtool.targets import CpuTarget, Target
 FLOOR = 1e-4
 TIMES_EAGER = 3
 WORTH_A_WARNING = 0.1
+_MOST_WARNINGS = 5
 
 Errors = dict[str, dict[str, float]]  # by entry, then by output
 
@@ -80,9 +81,11 @@ def explain_failure(accuracy: dict[str, Any], precision: str) -> str:
 
 
 def warnings(accuracy: dict[str, Any], precision: str) -> Iterator[str]:
-    for record in accuracy["outputs"]:
-        if max(record["error"], record["eager_error"] or 0) > WORTH_A_WARNING:
-            yield (
-                f"{output_name(record)} is off by {record['error']:.2g} in {precision} (eager's own error is "
-                f"{error_text(record['eager_error'])}); check its quality on real data, or use a higher precision"
-            )
+    poor = [each for each in accuracy["outputs"] if max(each["error"], each["eager_error"] or 0) > WORTH_A_WARNING]
+    for record in poor[:_MOST_WARNINGS]:
+        yield (
+            f"{output_name(record)} is off by {record['error']:.2g} in {precision} (eager's own error is "
+            f"{error_text(record['eager_error'])}); check its quality on real data, or use a higher precision"
+        )
+    if others := poor[_MOST_WARNINGS:]:
+        yield f"so are {len(others)} more outputs, which `buildtool inspect` lists"

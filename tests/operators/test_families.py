@@ -119,3 +119,12 @@ def test_bags_of_one_length_are_a_plain_reduction(mode):
     calls = [[randint(0, 10, batch, 6)] for batch in (3, 1, 17)]
     library = check(torch.nn.EmbeddingBag(10, 20, mode=mode), *calls, dynamic=[{0: "batch"}], dims={"batch": (1, 20)})
     assert len(library.kinds) <= 2  # with the check of the ids
+
+
+@pytest.mark.parametrize(("window", "stride", "padding", "extra"), [(4, 2, 1, 0), ((2, 6), (2, 3), (0, 4), (1, 2))])
+def test_a_transposed_convolution_multiplies_no_inserted_zeros(target, window, stride, padding, extra):
+    layer = torch.nn.ConvTranspose2d(16, 5, window, stride, padding, extra)
+    calls = [[randn(2, 16, height, 4)] for height in (5, 2, 9)]
+    library = check(layer, *calls, target=target, dynamic=[{2: "height"}], dims={"height": (2, 9)})
+    (body,) = (kernel.body for kernel in library.program.kernel_names if hasattr(kernel.body, "tap"))
+    assert (body.tap.extent * body.column.extent * body.depth.extent).constant == layer.weight.numel()

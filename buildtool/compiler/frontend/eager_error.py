@@ -23,6 +23,8 @@ from buildtool.reference import Case, Errors, pooled_errors
 # The references are fp32, so fp32's own error shows against fp64.
 _CAST_TO = {"fp32": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
 _HALVES = (torch.float16, torch.bfloat16)
+# On a CPU, torch sums these norms' gradients in 16 bits, and its error would then let any gradient through.
+_SUMMED_WIDE = (*PRODUCTS, torch.ops.aten.native_layer_norm_backward, torch.ops.aten.native_group_norm_backward)
 _ALL_NOISE, _VANISHING = 0.5, 1e-3  # a relative error; and a share of a neighbour's size
 
 Measure = Callable[[torch.dtype, Callable[[EagerModel], Sequence[Any]]], Errors]
@@ -134,8 +136,10 @@ class _WideProducts(TorchDispatchMode):  # type: ignore[misc]
         if packet is torch.ops.aten._assert_tensor_metadata:
             return None  # a .pt2 file asserts the dtypes with which it was exported
         applies = any(isinstance(operand, torch.Tensor) and operand.dtype == dtype for operand in args)
-        if packet not in PRODUCTS or kwargs.get("out") is not None or not applies:
+        if packet not in _SUMMED_WIDE or kwargs.get("out") is not None or not applies:
             return operator(*args, **kwargs)
         wide = torch.promote_types(dtype, torch.float32)
-        result = operator(*tree_map_only(torch.Tensor, lambda t: t.to(dtype).to(wide), args), **kwargs)
+        result = operator(
+            *tree_map_only(torch.Tensor, lambda t: (t.to(dtype) if packet in PRODUCTS else t).to(wide), args), **kwargs
+        )
         return tree_map_only(torch.Tensor, lambda t: t.to(dtype), result)

@@ -22,7 +22,17 @@ from buildtool.compiler.frontend.operators.randomness import drawn
 from buildtool.compiler.frontend.operators.registry import translates
 from buildtool.compiler.frontend.operators.views import expanded, reshaped, transposed
 from buildtool.compiler.ir.graph import Attend, Convolution, Linear, MatMul, Softmax
-from buildtool.compiler.ir.index import ONE, Index, Shape, product
+from buildtool.compiler.ir.index import (
+    ONE,
+    Index,
+    Shape,
+    as_index,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    product,
+    unflatten,
+)
 from buildtool.compiler.ir.value import Slot, Value, apply, guarded, inside, non_negative, where
 
 
@@ -109,10 +119,12 @@ def convolution(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *opt
     stride, padding, dilation, is_transposed, _, groups = options
     if not is_transposed:
         return convolve(b, x, weight, bias, stride, padding, dilation, groups)
-    # A transposed convolution is a plain one, with the kernel flipped, over the input with zeros between its elements.
     spatial = weight.rank - 2
     stride, padding, dilation = (per_dimension(values, spatial) for values in (stride, padding, dilation))
     window, inputs, outputs = weight.shape[2:], weight.shape[0] // groups, weight.shape[1]
+    if groups == 1 and set(dilation) == {1} and all((n % s).constant == 0 for n, s in zip(window, stride, strict=True)):
+        return _transposed_by_phases(b, x, weight, bias, stride, padding)
+    # Otherwise it is a plain convolution, with the kernel flipped, over the input with zeros between its elements.
     reach = [(extent - 1) * spread for extent, spread in zip(window, dilation, strict=True)]
 
     def spread_out(sample: Index, channel: Index, *at: Index) -> Value:
@@ -130,6 +142,33 @@ def convolution(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *opt
     wide = b.compute([*x.shape[:2], *(b.shape[2 + d] + reach[d] for d in range(spatial))], x.dtype, spread_out)
     kernel = view(weight, [b.shape[1], inputs, *window], flipped)
     return convolve(b, wide, kernel, bias, (1,), (0,), dilation, groups)
+
+
+def _transposed_by_phases(
+    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...], padding: tuple[int, ...]
+) -> Tensor:
+    """Outputs a stride apart use the same taps. Each such phase becomes more channels of one plain convolution."""
+    inputs, outputs, *window = weight.shape
+    phases, taps = [*map(as_index, stride), outputs], [n // s for n, s in zip(window, stride, strict=True)]
+
+    def of_phase(column: Index, channel: Index, *at: Index) -> Value:
+        *phase, output = unflatten(column, phases)
+        parts = zip(phase, stride, taps, at, strict=True)
+        return weight(channel, output, *(first + step * (count - 1 - tap) for first, step, count, tap in parts))
+
+    kernel = view(weight, [product(phases), inputs, *taps], of_phase)
+    biases = bias and view(bias, [product(phases)], lambda column: bias(column % outputs)).formula
+    ones, before = (1,) * len(stride), tuple(count.bounds[1] - 1 for count in taps)
+    sizes = [ceil_divide(n + p, s) for n, p, s in zip(b.shape[2:], padding, stride, strict=True)]
+    operation = Convolution(x.formula, kernel.formula, biases, ones, before, ones, 1)
+    folded = b.add(operation, [x.shape[0], product(phases), *sizes], b.dtype)
+
+    def element(sample: Index, output: Index, *at: Index) -> Value:
+        moved = [(position + p, s) for position, p, s in zip(at, padding, stride, strict=True)]
+        column = flatten([*(position % s for position, s in moved), output], dense_strides(tuple(phases)))
+        return folded(sample, column, *(position // s for position, s in moved))
+
+    return view(folded, b.shape, element)
 
 
 @translates("scaled_dot_product_attention")
