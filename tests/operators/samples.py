@@ -12,6 +12,7 @@ import torch
 from compiler.harness import capture, compiled
 from torch.utils import _pytree
 
+from buildtool.compiler.frontend.operators.randomness import SeededDraws
 from buildtool.compiler.frontend.ties import StableOrder
 from buildtool.errors import CompileError
 
@@ -80,8 +81,7 @@ class Sample:
             each if isinstance(each, torch.Tensor) else torch.full((), each) for each in results if each is not None
         ]
 
-    def eager(self, seed=0, widened=False):
-        torch.manual_seed(seed)
+    def eager(self, widened=False):
         with StableOrder():
             return self([x.double() if widened and x.is_floating_point() else x.clone() for x in self.tensors])
 
@@ -117,12 +117,14 @@ def run_samples(samples, target):
 
 def _unusable(sample):
     try:
-        first, second = sample.expected, sample.eager(seed=1)
+        first = sample.expected
     except Exception as error:
         return f"eager raises {type(error).__name__}"
+    with SeededDraws(0) as drawing, contextlib.suppress(Exception):
+        sample.eager()
     if not first or any(each.is_complex() or each.layout != torch.strided for each in first + sample.tensors):
         return "it has no real, dense result"
-    return "it is random" if sample.sample.kwargs.get("dropout_p") or any(map(_difference, first, second)) else None
+    return "it is random" if drawing.draws else None
 
 
 @contextlib.contextmanager
