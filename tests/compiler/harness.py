@@ -27,7 +27,8 @@ def as_precision(precision):
 
 def workshop():
     cache = os.environ.get("BUILDTOOL_CACHE_DIR") or Path(tempfile.gettempdir(), "buildtool-test-cache")
-    return Workshop(Path(cache), jobs=os.cpu_count(), warn=logging.getLogger("buildtool").warning)
+    jobs = max(os.cpu_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
+    return Workshop(Path(cache), jobs=jobs, warn=logging.getLogger("buildtool").warning)
 
 
 class Flat(torch.nn.Module):

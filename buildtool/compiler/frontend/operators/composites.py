@@ -25,7 +25,7 @@ def _picked(values: Tensor, order: Tensor, dimension: int, at: Tensor, keep: boo
 
 @decomposes("kthvalue")
 def kth_value(x: Tensor, k: int, dimension: int = -1, keep: bool = False) -> tuple[Tensor, ...]:
-    parts = x.sort(dimension)
+    parts = x.sort(dim=dimension, stable=True)
     if not x.dim():
         return tuple(parts)
     return tuple(part.narrow(dimension, k - 1, 1) if keep else part.select(dimension, k - 1) for part in parts)
