@@ -38,7 +38,8 @@ class Net(torch.nn.Module):
         self.total = self.total + x.sum(0)
         tied = x.round().flatten()
         picked = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-        return before, tied.argsort(), tied.topk(3).indices, tied.kthvalue(3).indices, x[x[:, 0] > 0], (x > 99).nonzero(), picked
+        ranks = tied.argsort(), tied.topk(3).indices, tied.kthvalue(3).indices
+        return before, *ranks, x[x[:, 0] > 0], (x > 99).nonzero(), picked
 """
 
 
