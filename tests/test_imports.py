@@ -1,6 +1,7 @@
 """Which part of buildtool may import which."""
 
 import ast
+import functools
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,11 @@ import buildtool
 ROOT = Path(buildtool.__file__).parent
 
 
+@functools.cache
 def imports_of(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return plain + [f"{n.module}.{alias.name}" for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names]
 
 
 def importers_of(module):

@@ -28,6 +28,7 @@ def test_the_ranking_recipe_builds_for_both_makers(shipped):
         "ranking",
         model={"args": SMALL},
         inputs={"dense": {"shape": ["batch", 8]}, "sparse": {"shape": ["batch", 2, 8], "range": [0, 49]}},
+        dims={"batch": {"max": 64, "tune": [32]}},
         precision={"overrides": [{"type": "Linear", "min_in": 96, "min_out": 96, "use": "fp8"}]},
     )
     amd, nvidia = (package.path for package in project.build().packages)

@@ -22,8 +22,9 @@ from buildtool.targets import TARGETS
 class Attending(nn.Module):
     """A bias shared by the batch, as in MaxViT; one shared by heads and queries; and causal, grouped heads."""
 
-    def __init__(self):
+    def __init__(self, only_the_first):
         super().__init__()
+        self.only_the_first = only_the_first
         self.table, self.norm, self.project = nn.Embedding(20, 24, padding_idx=3), nn.LayerNorm(24), nn.Linear(24, 72)
         self.bias, self.keyed = nn.Parameter(torch.randn(2, 150, 150)), nn.Linear(24, 1, bias=False)
 
@@ -31,6 +32,8 @@ class Attending(nn.Module):
         x, length = self.norm(self.table(ids)), ids.shape[1]
         q, k, v = self.project(x).unflatten(2, (3, 2, 12)).permute(2, 0, 3, 1, 4)
         first = F.scaled_dot_product_attention(q, k, v, self.bias[:, :length, :length])
+        if self.only_the_first:
+            return first.square().mean()
         second = F.scaled_dot_product_attention(first, k, v[..., :5], self.keyed(x).mT[:, None], scale=0.5)
         third = F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)
         return second.square().mean() + (third * first).sin().mean()
@@ -59,10 +62,13 @@ def trained(kind, folder, inputs, dims, outputs=("loss",), **options):
     return compile_module(perturbed(kind()), folder, inputs, dims, outputs, loss="loss", train=True, **options)
 
 
+def is_interpreted(target):
+    return target == "sm_90" and not torch.cuda.is_available()
+
+
 def assert_passes_the_gate(library):
     """Triton's interpreter has time for one case."""
-    interpreted = library.program.target == "sm_90" and not torch.cuda.is_available()
-    library.assert_matches_eager(slice(1 if interpreted else None))
+    library.assert_matches_eager(slice(1 if is_interpreted(library.program.target) else None))
 
 
 @pytest.mark.parametrize(
@@ -74,10 +80,11 @@ def assert_passes_the_gate(library):
 )
 def test_attention_has_a_fused_backward_pass_with_its_bias(tmp_path, target, precision, dims):
     inputs = {"ids": ("int64", ["batch", "length"], (0, 19))}
-    library = trained(Attending, tmp_path, inputs, dims, target=target, precision=precision)
+    brief = is_interpreted(target)
+    library = trained(lambda: Attending(brief), tmp_path, inputs, dims, target=target, precision=precision)
     assert_passes_the_gate(library)
     (entry,) = library.program.entries
-    assert [type(launch.kernel.body).__name__ for launch in entry.launches].count("Reweighing") == 3 * 3 + 2
+    assert [type(launch.kernel.body).__name__ for launch in entry.launches].count("Reweighing") == (4 if brief else 11)
     sizes = {dim.name: dim.high for dim in library.program.dims}
     assert (
         max(each.elements.at(sizes) for each in entry.buffers if each.role == "scratch") < 3 * 2 * 150**2

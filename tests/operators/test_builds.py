@@ -50,7 +50,7 @@ def test_the_gate_accepts_state_ties_and_sizes_from_data(project):
     model(x)
     results = model(x)
     torch.testing.assert_close(results["output_0"], x.sum(0))
-    torch.testing.assert_close(results["output_3"], x[x[:, 0] > 0])
+    torch.testing.assert_close(results["output_4"], x[x[:, 0] > 0])
 
 
 def test_the_gate_counts_missing_elements_as_wrong():

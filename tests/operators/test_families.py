@@ -105,7 +105,7 @@ def test_an_operator_of_the_user_with_a_decomposition():
     [
         (lambda x: opaque(x), "buildtool_tests.opaque.default is not supported; give it a decomposition"),
         (lambda x: torch.linalg.inv(x), "aten.linalg_inv.default is not supported"),
-        (lambda x: x + torch.rand_like(x), "aten.rand_like.default is not supported with random results"),
+        (lambda x: torch.poisson(x.abs()), "aten.poisson.default is not supported with random results"),
         (lambda x: torch.fft.fft(x).abs(), "aten.fft_fft.default is not supported with the dtype complex64"),
     ],
 )

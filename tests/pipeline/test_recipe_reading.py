@@ -188,9 +188,9 @@ def test_a_cycle_of_extends_is_named(project):
 
 def test_a_matrix_gives_every_combination_and_set_pins_an_axis(project):
     text = CLEAN + "matrix: {precision: [fp32, BF16], dims.batch.max: [2, 4]}"
-    found = {(recipe.precision, recipe.export.dims[0].max) for recipe in read(project, text)}
+    found = {(recipe.precision.default, recipe.export.dims[0].max) for recipe in read(project, text)}
     assert found == {("fp32", 2), ("fp32", 4), ("bf16", 2), ("bf16", 4)}
-    assert [recipe.precision for recipe in read(project, text, "precision=fp16")] == ["fp16", "fp16"]
+    assert [recipe.precision.default for recipe in read(project, text, "precision=fp16")] == ["fp16", "fp16"]
 
 
 def test_set_changes_one_field(project):

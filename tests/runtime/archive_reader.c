@@ -23,6 +23,6 @@ __attribute__((visibility("default"))) int read_archive(const char *path, const 
     BT_TRY(bt_map_archive(path, 1, &mapping, error));
     for (int32_t i = 0; i < count; copy += weights[i++].bytes)
         memcpy(copy, mapping + weights[i].offset, weights[i].bytes);
-    bt_unmap_archive(mapping);
+    bt_unmap_weights(mapping);
     return 0;
 }

@@ -19,7 +19,7 @@ from buildtool.compiler.ir.term import Term, find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
 
 _VECTORS = {"float32": "vfloat", "bool": "vmask"}
-_LONG_SUM = 1024  # additions to one float32, beyond which it is kept in double
+_LONG_SUM = 128  # additions to one float32, from which on it is kept in double
 _UNROLLED = 7
 _QUANTISED = ("int8", "uint8", "int16")
 
@@ -193,7 +193,7 @@ class Values(Emitter):
         across = not self.lane_of(reduction) and along.extent.bounds[1] > 3 and self.vectorises(along, reduction.body)
         in_lanes = across or bool(self.lane_of(reduction))
         additions = product(axis.extent for axis in reduction.axes).bounds[1] // (self.lanes if across else 1)
-        wide = op == "add" and dtype == "float32" and additions > _LONG_SUM
+        wide = op == "add" and dtype == "float32" and additions >= _LONG_SUM
         neutral, total = literal(reduction.neutral), self.fresh()
         if not in_lanes:
             self.line(f"{'double' if wide else scalar_type(dtype)} {total} = {neutral};")
