@@ -121,10 +121,19 @@ def test_bags_of_one_length_are_a_plain_reduction(mode):
     assert len(library.kinds) <= 2  # with the check of the ids
 
 
-@pytest.mark.parametrize(("window", "stride", "padding", "extra"), [(4, 2, 1, 0), ((2, 6), (2, 3), (0, 4), (1, 2))])
+@pytest.mark.parametrize(
+    ("window", "stride", "padding", "extra"), [(3, 2, (1, 3), 1), ((3, 6), (3, 3), (0, 4), (1, 2))]
+)
 def test_a_transposed_convolution_multiplies_no_inserted_zeros(target, window, stride, padding, extra):
     layer = torch.nn.ConvTranspose2d(16, 5, window, stride, padding, extra)
     calls = [[randn(2, 16, height, 4)] for height in (5, 2, 9)]
     library = check(layer, *calls, target=target, dynamic=[{2: "height"}], dims={"height": (2, 9)})
-    (body,) = (kernel.body for kernel in library.program.kernel_names if hasattr(kernel.body, "tap"))
-    assert (body.tap.extent * body.column.extent * body.depth.extent).constant == layer.weight.numel()
+    bodies = [each.kernel.body for each in library.program.entries[0].launches if hasattr(each.kernel.body, "tap")]
+    assert (
+        sum((body.tap.extent * body.column.extent * body.depth.extent).constant for body in bodies)
+        == layer.weight.numel()
+    )
+
+
+def test_a_transposed_convolution_that_crops_its_input():
+    check(torch.nn.ConvTranspose2d(32, 32, 3, padding=(3, 1)), [randn(1, 32, 30, 27)])

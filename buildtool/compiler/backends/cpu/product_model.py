@@ -15,6 +15,7 @@ Settings = dict[str, int]
 # A block's rows, columns and depth.
 _BLOCKS = (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
 _WIDE_BLOCKS = (12, 24, 48, 96, 192, 288, 512, 1024), (32, 64, 128, 256, 512, 1024), (128, 256, 384, 768, 1152, 1 << 14)
+_FEWEST_TASKS = 8  # the driver cuts blocks further until two threads have this many
 _NAMES = ("tile_panels", "block_rows", "block_columns", "block_depth")
 
 
@@ -29,10 +30,12 @@ class Costs:
     overflow: float = 0.1  # where one stretch of the depth does not fit that cache
     restart: float = 8  # of a tile, for the next stretch
     locating: float = 4  # of a row, for each lane
+    last_task: float = 0  # the share of it for which other threads wait
 
 
 def costs_for(target: CpuTarget) -> Costs:
-    return Costs()
+    """Those for narrower vectors are fitted by benchmarks/costs/fit.py, to Zen 3. The defaults are only reasoned."""
+    return Costs() if target.lanes == 16 else Costs(1 << 19, 0.138, 0.543, 0.05, 0.0365, 16.7, 3.19, 0.539)
 
 
 class ProductModel:
@@ -83,5 +86,6 @@ class ProductModel:
             + costs.near_byte * self.right_bytes / height
             + costs.overflow * (rows * depth * self.left_bytes + 2 * right_stretch > costs.level_two_bytes)
             + costs.restart / depth
+            + costs.last_task / max(-(-self.rows // rows) * -(-self.columns // columns), _FEWEST_TASKS)
             + costs.locating * self.lanes * self.taps / (self.depth * columns)
         )

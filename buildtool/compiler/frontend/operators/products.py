@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from buildtool.compiler.frontend.builder import (
     Builder,
@@ -26,14 +25,9 @@ from buildtool.compiler.ir.index import (
     ONE,
     Index,
     Shape,
-    as_index,
-    ceil_divide,
-    dense_strides,
-    flatten,
     product,
-    unflatten,
 )
-from buildtool.compiler.ir.value import Slot, Value, apply, guarded, inside, non_negative, where
+from buildtool.compiler.ir.value import Slot, Value, apply, non_negative, where
 
 
 @translates("linear")
@@ -112,63 +106,6 @@ def convolve(
         groups,
     )
     return reshaped(b.add(operation, [batched.shape[0], *b.shape[-spatial - 1 :]], b.dtype), b.shape)
-
-
-@translates("convolution")
-def convolution(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    stride, padding, dilation, is_transposed, _, groups = options
-    if not is_transposed:
-        return convolve(b, x, weight, bias, stride, padding, dilation, groups)
-    spatial = weight.rank - 2
-    stride, padding, dilation = (per_dimension(values, spatial) for values in (stride, padding, dilation))
-    window, inputs, outputs = weight.shape[2:], weight.shape[0] // groups, weight.shape[1]
-    if groups == 1 and set(dilation) == {1} and all((n % s).constant == 0 for n, s in zip(window, stride, strict=True)):
-        return _transposed_by_phases(b, x, weight, bias, stride, padding)
-    # Otherwise it is a plain convolution, with the kernel flipped, over the input with zeros between its elements.
-    reach = [(extent - 1) * spread for extent, spread in zip(window, dilation, strict=True)]
-
-    def spread_out(sample: Index, channel: Index, *at: Index) -> Value:
-        moved = [position - reach[d] + padding[d] for d, position in enumerate(at)]
-        source = [position // stride[d] for d, position in enumerate(moved)]
-        real = inside(0, 1)
-        for d in range(spatial):
-            real = real & inside(moved[d] % stride[d], 1) & inside(source[d], x.shape[2 + d])
-        return where(real, guarded(x(sample, channel, *source), real), 0)
-
-    def flipped(output: Index, channel: Index, *at: Index) -> Value:
-        mirrored = (extent - 1 - position for extent, position in zip(window, at, strict=True))
-        return weight(output // outputs * inputs + channel, output % outputs, *mirrored)
-
-    wide = b.compute([*x.shape[:2], *(b.shape[2 + d] + reach[d] for d in range(spatial))], x.dtype, spread_out)
-    kernel = view(weight, [b.shape[1], inputs, *window], flipped)
-    return convolve(b, wide, kernel, bias, (1,), (0,), dilation, groups)
-
-
-def _transposed_by_phases(
-    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...], padding: tuple[int, ...]
-) -> Tensor:
-    """Outputs a stride apart use the same taps. Each such phase becomes more channels of one plain convolution."""
-    inputs, outputs, *window = weight.shape
-    phases, taps = [*map(as_index, stride), outputs], [n // s for n, s in zip(window, stride, strict=True)]
-
-    def of_phase(column: Index, channel: Index, *at: Index) -> Value:
-        *phase, output = unflatten(column, phases)
-        parts = zip(phase, stride, taps, at, strict=True)
-        return weight(channel, output, *(first + step * (count - 1 - tap) for first, step, count, tap in parts))
-
-    kernel = view(weight, [product(phases), inputs, *taps], of_phase)
-    biases = bias and view(bias, [product(phases)], lambda column: bias(column % outputs)).formula
-    ones, before = (1,) * len(stride), tuple(count.bounds[1] - 1 for count in taps)
-    sizes = [ceil_divide(n + p, s) for n, p, s in zip(b.shape[2:], padding, stride, strict=True)]
-    operation = Convolution(x.formula, kernel.formula, biases, ones, before, ones, 1)
-    folded = b.add(operation, [x.shape[0], product(phases), *sizes], b.dtype)
-
-    def element(sample: Index, output: Index, *at: Index) -> Value:
-        moved = [(position + p, s) for position, p, s in zip(at, padding, stride, strict=True)]
-        column = flatten([*(position % s for position, s in moved), output], dense_strides(tuple(phases)))
-        return folded(sample, column, *(position // s for position, s in moved))
-
-    return view(folded, b.shape, element)
 
 
 @translates("scaled_dot_product_attention")
