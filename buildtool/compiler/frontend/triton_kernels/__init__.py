@@ -75,7 +75,7 @@ def _launch(kernel: JITFunction, *arguments: Any, grid: Any, **keywords: Any) ->
     for name, value in given.items():
         if isinstance(value, torch.Tensor):
             sharing[value.untyped_storage()._cdata].append(name)
-    tensors, described = [], {}
+    tensors, described = [], dict[str, tuple[str, Any]]()
     for number, names in enumerate(sharing.values()):
         memory, offsets = _spanning([given[name] for name in names])
         tensors.append(memory)
@@ -149,6 +149,6 @@ def _in_graph(b: Builder, number: int, tensors: Sequence[Tensor], sizes: Sequenc
         return f"tl.cast({module.constant(value)}, tl.float32)" if kind == "float" else module.constant(value)
 
     call = module.call(launch.kernel, [spelled(*argument) for argument in launch.arguments])
-    arguments = (*(variable.formula for variable in variables), *indices)
+    arguments: Any = (*(variable.formula for variable in variables), *indices)
     b.add(Triton(call, module.text, arguments, launch.written, launch.warps, launch.stages), (0,), "bool")
     return [variables[at] for at in launch.written]

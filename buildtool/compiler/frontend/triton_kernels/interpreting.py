@@ -59,8 +59,8 @@ def _call(function: JITFunction, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _with_torch(function: Any, first: Any, *others: Any) -> Any:
-    first, *others = [first] if not others else tl.broadcast(first, *others)
-    result = function(*(torch.from_numpy(x.handle.data.copy()) for x in (first, *others))).numpy()
+    operands = tl.broadcast(first, *others) if others else [first]
+    first, result = operands[0], function(*(torch.from_numpy(x.handle.data.copy()) for x in operands)).numpy()
     dtype = tl.int1 if result.dtype == bool else first.dtype
     return tl.tensor(
         interpreter.TensorHandle(result, dtype), first.type.with_element_ty(dtype) if first.shape else dtype
