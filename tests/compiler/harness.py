@@ -151,7 +151,7 @@ def assert_matches(found, expected, rtol=1e-4, atol=1e-5):
 
 
 def assert_as_good_as_eager(found, model, inputs, precision):
-    """The contract's gate: no worse than 1e-4, or than three times eager's own error at that precision."""
+    """The accuracy gate's rule: no worse than 1e-4, or than three times eager's own error at a precision."""
     exact = eager(model, *inputs)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     narrow = copy.deepcopy(model).to(dtype)
