@@ -59,6 +59,20 @@ def pure_form(op: Any) -> Any:
     return next((each for exact in (True, False) for each in pure if types(each, exact) == types(op, exact)), None)
 
 
+def _mend_lstm() -> None:
+    """Torch 2.11 squeezes the wrong axis of an LSTM's final state, in export's trace and in the decomposition alike."""
+    layer = torch._decomp.decompositions.one_layer_lstm
+
+    def mended(*arguments: Any, **keywords: Any) -> Any:
+        outputs, state = layer(*arguments, **keywords)
+        return outputs, tuple(part.squeeze(0) if part.dim() == 3 else part for part in state)
+
+    torch._decomp.decompositions.one_layer_lstm = mended
+
+
+_mend_lstm()
+
+
 def decompositions(op: Any) -> list[Callable[..., Any]]:
     """Functions that compute the operator from others, the most faithful first."""
     found = [
