@@ -16,8 +16,17 @@ from buildtool.compiler.precision import Assignment, Precision, owner
 
 aten = torch.ops.aten
 
-PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
-PRODUCTS += (aten.convolution_backward,)  # type: ignore[assignment]
+PRODUCTS = (
+    aten.mm,
+    aten.addmm,
+    aten.bmm,
+    aten.baddbmm,
+    aten.mv,
+    aten.addmv,
+    aten.dot,
+    aten.convolution,
+    aten.convolution_backward,
+)
 _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,

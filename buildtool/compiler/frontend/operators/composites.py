@@ -125,8 +125,7 @@ def _bag_length(ids: Tensor, offsets: Tensor) -> int | None:
     """Of bags that are all alike, as the rows of a matrix of ids are. Those need no search and no scatter."""
     starts = translation_so_far(offsets)
     start, (bag,) = starts.formula.value, starts.formula.axes
-    step = start.index.stride(bag) if isinstance(start, FromIndex) else None
-    if step is None or not isinstance(start, FromIndex) or start.index is not step * bag:
+    if not isinstance(start, FromIndex) or (step := start.index.stride(bag)) is None or start.index is not step * bag:
         return None
     return step.constant if translation_so_far(ids).shape[0] is step * bag.extent else None
 

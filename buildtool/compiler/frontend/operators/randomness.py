@@ -111,13 +111,13 @@ def dropout_with_mask(x: torch.Tensor, probability: float, train: bool | None) -
 
 
 class SeededDraws(TorchDispatchMode):  # type: ignore[misc]
-    """Around one call in eager. `call` counts the earlier ones that drew anything."""
+    """Around one call in eager, with the default seed. `call` counts the earlier ones that drew anything."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, call: int, seed: int = 0) -> None:
+    def __init__(self, call: int) -> None:
         super().__init__()
-        self._state, self.draws = (torch.tensor(seed), torch.tensor(call)), 0
+        self._state, self.draws = (torch.tensor(0), torch.tensor(call)), 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -94,10 +94,8 @@ def _launch(kernel: JITFunction, *arguments: Any, grid: Any, **keywords: Any) ->
     changed = written_parameters(kernel)
     written = tuple(number for number, names in enumerate(sharing.values()) if not changed.isdisjoint(names))
     options = keywords.get("num_warps") or 4, keywords.get("num_stages") or 3
-    launch = _Launch(kernel, tuple(described[name] for name in given), written, *options)
-    if launch not in _launches:
-        _launches.append(launch)
-    for number, new in zip(written, torch.ops.buildtool.triton(_launches.index(launch), tensors, sizes), strict=True):
+    _launches.append(_Launch(kernel, tuple(described[name] for name in given), written, *options))
+    for number, new in zip(written, torch.ops.buildtool.triton(len(_launches) - 1, tensors, sizes), strict=True):
         tensors[number].copy_(new)
 
 
