@@ -3,6 +3,7 @@
     python benchmarks/latency/attention.py --sizes 64 128
 
 Every case has 16,384 tokens and heads that add up to 1,024 channels, so a longer sequence means a smaller batch.
+Each side is replayed from a CUDA graph, which compares the kernels, and also called from Python.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import json
 from pathlib import Path
 
 import torch
-from timing import measure, relative_error
+from timing import measure, relative_error, replayed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -31,20 +32,15 @@ class Attention(torch.nn.Module):
 
 
 def with_backend(backend, *inputs):
-    """The peer's call is replayed from a graph, so that choosing the back end costs it nothing."""
-    graph = torch.cuda.CUDAGraph()
     with sdpa_kernel(backend):
-        Attention()(*inputs)
-        with torch.cuda.graph(graph):
-            Attention()(*inputs)
-    return graph.replay
+        return Attention()(*inputs)
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 1024, 4096])
-    parser.add_argument("--sizes", type=int, nargs="+", default=[64], help="of a head")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 128], help="of a head")
     parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks/attention"))
     parser.add_argument("--build-only", action="store_true")
     options = parser.parse_args()
@@ -69,14 +65,18 @@ def main():
 
     for name, (shape, causal) in {} if options.build_only else cases.items():
         inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
-        ours = functools.partial(model.entries[name], *inputs)
+        ours = functools.partial(model.context().entries[name], *inputs)
         error = relative_error(ours()["output_0"], Attention()(*(x.float() for x in inputs), causal))
-        peers = {peer: with_backend(backend, *inputs, causal) for peer, backend in PEERS.items()}
-        times = measure({"buildtool": ours, **peers}, "cuda", 0.1)
-        listed = "  ".join(f"{who} {1e6 * seconds:7.1f} us" for who, seconds in times.items())
-        print(
-            f"{name:28} {listed}  {min(map(times.get, peers)) / times['buildtool']:.2f}x  error {error:.1e}", flush=True
+        peers = {peer: replayed(functools.partial(with_backend, each, *inputs, causal)) for peer, each in PEERS.items()}
+        times = measure({"buildtool": replayed(ours), **peers}, "cuda", 0.05)
+        best = min(peers, key=times.get)
+        with sdpa_kernel(PEERS[best]):
+            called = measure({"buildtool": ours, best: functools.partial(Attention(), *inputs, causal)}, "cuda", 0.05)
+        figures = (
+            f"{how} {1e6 * each['buildtool']:6.1f} us, {best} {1e6 * each[best]:6.1f}, {each[best] / each['buildtool']:.2f}x"
+            for how, each in (("replayed", times), ("called", called))
         )
+        print(f"{name:26} {';  '.join(figures)};  error {error:.1e}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Row:
     length: int
     device: str
     threads: int
+    target: str
 
     @property
     def label(self):
@@ -74,7 +75,7 @@ class Buildtool:
             **({"dims": dims} if self.dynamic else {}),
             "inputs": inputs,
             "precision": row.precision,
-            "target": row.device if row.device == "cuda" else {"arch": "cpu", "threads": row.threads},
+            "target": row.target if row.device == "cuda" else {"arch": row.target, "threads": row.threads},
             "autotune": self.autotune,
         }
         (folder / "recipe.yaml").write_text(json.dumps(recipe))

@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 
 import torch
-from timing import measure, relative_error
+from timing import measure, relative_error, replayed
 from torch import nn
 from torch.nn import functional
 
@@ -65,14 +65,6 @@ class Decoder(nn.Module):
         for layer in self.layers:
             x = layer(x, position, rotation, seen)
         return self.head(self.norm(x))
-
-
-def replayed(call):
-    graph = torch.cuda.CUDAGraph()
-    call()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
 
 
 @torch.no_grad()

@@ -62,6 +62,7 @@ def parse_arguments():
     parser.add_argument("rows", nargs="+")
     parser.add_argument("--with", dest="contenders", nargs="+", choices=CONTENDERS, default=["buildtool", "eager"])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--target", help="for buildtool; the default is the device's most capable")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning on a CPU")
     parser.add_argument("--seconds", type=float, default=2.0, help="of timing, for each contender and row")
@@ -76,7 +77,7 @@ def rows_of(options):
     for text in options.rows:
         model, precision, *sizes = text.split(":")
         batch, length = [*map(int, sizes), *(1, 128)[len(sizes) :]]
-        yield Row(model, precision, batch, length, options.device, options.threads)
+        yield Row(model, precision, batch, length, options.device, options.threads, options.target or options.device)
 
 
 def folder_of(options, name, row):

@@ -15,6 +15,15 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def replayed(call):
+    """The call as a CUDA graph, which leaves only its kernels."""
+    graph = torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
 def measure(calls, device, seconds):
     """The median seconds of each call. They take turns, so that a drifting machine treats all alike."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None

@@ -169,20 +169,20 @@ def test_every_kind_of_gpu_product_is_right_far_from_its_size(kind, precision, s
         assert max(feature(dict(choice.configurations[0]), name) for choice in chosen) > (name == "splits")
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_gpu_attention_over_many_blocks_of_keys(causal):
-    """Whole blocks come through the copy engine, in a loop without masks."""
+@pytest.mark.parametrize(("causal", "length"), [(False, None), (True, None), (True, 320)])
+def test_gpu_attention_over_many_blocks_of_keys(causal, length):
+    """Whole blocks come through the copy engine, and only the last ones are masked."""
 
     class Long(nn.Module):
         def forward(self, x):
             return functional.scaled_dot_product_attention(*x.permute(2, 0, 3, 1, 4), is_causal=causal)
 
-    graph = capture(
-        Long(), [torch.randn(2, 7, 3, 2, 32)], [{0: "batch", 1: "seq"}], {"batch": (1, 64), "seq": (1, 4096)}
-    )
-    with compiled(graph, "sm_90", "bf16", points=[{"batch": 64, "seq": 4096}]) as library:
-        assert dict(library.tuning.choices[-1].configurations[0])["copy_engine"]
-        x = torch.randn(2, 203, 3, 2, 32)
+    dims = {"batch": (1, 64)} if length else {"batch": (1, 64), "seq": (1, 4096)}
+    x = torch.randn(2, length or 203, 3, 2, 32)
+    graph = capture(Long(), [x], [dict(enumerate(dims))], dims)
+    with compiled(graph, "sm_90", "bf16") as library:
+        chosen = dict(library.tuning.choices[-1].configurations[0])
+        assert chosen["copy_engine"] and chosen["holds_queries"]
         assert_as_good_as_eager(library(x), Long(), [x], "bf16")
 
 

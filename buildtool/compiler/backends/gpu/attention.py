@@ -43,7 +43,10 @@ def _without_scale(score: Value) -> tuple[Value, float]:
 
 
 class AttentionWriter(Writer):
-    """With `two_loops`, the blocks of keys that need no bounds and no causal mask get a loop of their own."""
+    """With `two_loops`, the blocks of keys that need no bounds get a loop of their own.
+
+    With `holds_queries`, the queries stay in registers, which leaves shared memory's bandwidth to the keys.
+    """
 
     def write(self) -> Index:
         values, index, body = self.values, self.values.index, self.kernel.body
@@ -62,6 +65,8 @@ class AttentionWriter(Writer):
         values.bind_block(self.depth_down, "0", padded(body.depth), "[:, None]")
         values.bind_block(body.column, "0", padded(body.column), "[None, :]")
         values.line(f"queries = {self.tile(body.query, (body.row, body.depth), (height, padded(body.depth)))}")
+        if self.settings["holds_queries"]:
+            values.line("queries = bt.in_registers(queries)")
         values.line(f'largest = tl.full(({height}, 1), float("-inf"), tl.float32)')
         values.line(f"total = tl.zeros(({height}, 1), tl.float32)")
         values.line(f"sums = tl.zeros(({height}, {padded(body.column)}), tl.float32)")
@@ -71,14 +76,17 @@ class AttentionWriter(Writer):
         if keys.bounds[1] <= width:
             values.line("first_key = 0")
             self._attend(body.score, inside=False)
-        elif not self.settings["two_loops"] or (end is keys and keys.divisor % width == 0):
+        elif keys.divisor % width == 0:
             with self._loop("0", index(end)):
-                self._attend(body.score, inside=keys.divisor % width == 0)
-        else:
+                self._attend(self._without_causal_mask(), inside=True, hidden_from=index(seen_by_all))
+        elif self.settings["two_loops"]:
             with self._loop("0", index(seen_by_all)):
                 self._attend(self._without_causal_mask(), inside=True)
             with self._loop(index(seen_by_all), index(end)):
-                self._attend(body.score, inside=keys.divisor % width == 0)
+                self._attend(body.score, inside=False)
+        else:
+            with self._loop("0", index(end)):
+                self._attend(body.score, inside=False)
         result = "sums * (1.0 / total)"
         if body.variant == "statistics":
             result = (
@@ -97,19 +105,26 @@ class AttentionWriter(Writer):
             [opening, f"    first_key = tl.multiple_of(first_key, {self.width})"], [self.body.key_axis, self.key_down]
         )
 
-    def _without_causal_mask(self) -> Value:
+    def _causal_masks(self) -> list[Value]:
         body = self.body
         if not isinstance(body.score, Apply) or body.score.op != "where":
-            return body.score
-        allowed, *choices = body.score.arguments
-        parts = (part for part in conjuncts(allowed) if isinstance(part, NonNegative))
-        causal = (
-            part for part in parts if minimum(part.index + body.key_axis + 1, body.key_axis.extent) is body.keys_end
-        )
+            return []
+        return [
+            part
+            for part in conjuncts(body.score.arguments[0])
+            if isinstance(part, NonNegative)
+            and minimum(part.index + body.key_axis + 1, body.key_axis.extent) is body.keys_end
+        ]
+
+    def _without_causal_mask(self) -> Value:
+        score = self.body.score
+        if not isinstance(score, Apply) or not (causal := self._causal_masks()):
+            return score
+        allowed, *choices = score.arguments
         return where(replace_terms(allowed, dict.fromkeys(causal, TRUE)), *choices)
 
-    def _attend(self, score: Value, inside: bool) -> None:
-        """One block of keys. Where `inside`, it is known not to overhang."""
+    def _attend(self, score: Value, inside: bool, hidden_from: str | None = None) -> None:
+        """One block of keys. Where `inside`, it does not overhang. From `hidden_from` on, it gets the causal mask."""
         values, body, height, width = self.values, self.body, self.height, self.width
         values.bind_block(body.key_axis, "first_key", width, "[None, :]")
         values.bind_block(self.key_down, "first_key", width, "[:, None]")
@@ -130,6 +145,9 @@ class AttentionWriter(Writer):
         score, scale = _without_scale(score)
         scores, mask = f"tl.broadcast_to({values.value(score)}, ({height}, {width}))", values.mask([body.key_axis])
         values.line(f'scores = tl.where({mask}, {scores}, float("-inf"))' if mask else f"scores = {scores}")
+        if hidden_from and (causal := self._causal_masks()):
+            with values.block([f"if first_key >= {hidden_from}:"], [body.key_axis]):
+                values.line(f'scores = tl.where({" & ".join(map(values.value, causal))}, scores, float("-inf"))')
         values.line(f"shares, carried, largest, total = bt.weigh(scores, largest, total, {float(scale)!r})")
         values.line(f"sums = bt.dot(bt.narrow(shares, attended.dtype), attended, sums * carried, {precision})")
 
