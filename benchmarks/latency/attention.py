@@ -73,7 +73,8 @@ def main():
         with sdpa_kernel(PEERS[best]):
             called = measure({"buildtool": ours, best: functools.partial(Attention(), *inputs, causal)}, "cuda", 0.05)
         figures = (
-            f"{how} {1e6 * each['buildtool']:6.1f} us, {best} {1e6 * each[best]:6.1f}, {each[best] / each['buildtool']:.2f}x"
+            f"{how} {1e6 * each['buildtool']:6.1f} us, {best} {1e6 * each[best]:6.1f}, "
+            f"{each[best] / each['buildtool']:.2f}x"
             for how, each in (("replayed", times), ("called", called))
         )
         print(f"{name:26} {';  '.join(figures)};  error {error:.1e}", flush=True)

@@ -52,7 +52,10 @@ class Eager:
 
 
 class Buildtool:
-    """Takes and returns float32 at any precision, where the PyTorch peers take and return the narrow dtype."""
+    """Takes and returns float32 at any precision, where the PyTorch peers take and return the narrow dtype.
+
+    A dynamic build serves all of a model's rows. It is tuned for length 128 and batch 1, and on a GPU a large batch.
+    """
 
     precisions = (*DTYPES, "amp", "int8")
 
@@ -61,10 +64,11 @@ class Buildtool:
 
     def build(self, row, folder):
         batch, length = ("batch", "seq") if self.dynamic else (row.batch, row.length)
-        dims = {"batch": {"max": max(row.batch, 64), "tune": [row.batch]}}
+        large = [] if row.device == "cpu" else [32 if row.model in models.TEXT else 64]
+        dims = {"batch": {"max": 64, "tune": [1, *large]}}
         inputs = {"images": {"dtype": "float32", "shape": [batch, 3, 224, 224]}}
         if row.model in models.TEXT:
-            dims["seq"] = {"max": max(row.length, 512), "tune": [row.length]}
+            dims["seq"] = {"max": 512, "tune": [128]}
             inputs = {
                 "input_ids": {"dtype": "int64", "shape": [batch, length], "range": [0, models.VOCABULARY]},
                 "attention_mask": {"dtype": "int64", "shape": [batch, length]},

@@ -81,7 +81,8 @@ def rows_of(options):
 
 
 def folder_of(options, name, row):
-    return options.folder.resolve() / row.device / row.label / name
+    label = f"{row.model}-{row.precision}" if name == "dynamic" else row.label
+    return options.folder.resolve() / row.target / label / name
 
 
 @torch.no_grad()
@@ -96,12 +97,13 @@ def main():
     }
     failed = False
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        builds = {pool.submit(build, *key, folder): key for key, folder in folders.items() if key[0] != "eager"}
+        distinct = {folder: key for key, folder in folders.items() if key[0] != "eager"}
+        builds = {pool.submit(build, *key, folder): folder for folder, key in distinct.items()}
         for done in as_completed(builds):
             if done.exception():
-                name, row = builds[done]
+                name, row = distinct[builds[done]]
                 print(f"{row.label} failed to build with {name}: {done.exception()}", flush=True)
-                del folders[name, row]
+                folders = {key: folder for key, folder in folders.items() if folder != builds[done]}
                 failed = True
 
     torch.set_num_threads(options.threads)

@@ -128,7 +128,8 @@ def describe(main: Program, tuning: Tuning) -> dict[str, Any]:
                 "name": name,
                 "kind": type(kernel.body).__name__.lower(),
                 "hash": kernel.digest,
-                "configurations": [dict(configuration) for configuration in tuning.by_kernel[kernel.digest]],
+                "configurations": [dict(each) for each in tuning.by_kernel[kernel.digest].configurations],
+                "by_rows": [{"up_to": rows, **dict(each)} for rows, each in tuning.by_kernel[kernel.digest].ladder],
             }
             for kernel, name in main.kernel_names.items()
         ],

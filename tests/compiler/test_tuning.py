@@ -1,17 +1,19 @@
 """The tuner times real candidates, trusts none of them, and remembers what it found."""
 
+import itertools
 import json
 
 import pytest
 import torch
 
 from buildtool import Error, host
-from buildtool.compiler import driver
+from buildtool.compiler import driver, tuning
 from buildtool.compiler.backends.cpu.backend import CpuBackend
 from buildtool.compiler.options import LowerOptions, TuneOptions
+from buildtool.compiler.toolchain import digest_of
 from buildtool.compiler.tuning import trials, tune
-from compiler import test_kernels
-from compiler.harness import assert_matches, capture, compiled, eager, workshop
+from compiler import interpreter, test_kernels
+from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, workshop
 
 
 class FaultyBackend(CpuBackend):
@@ -58,6 +60,32 @@ def test_candidates_that_fail_in_any_way_are_dropped_and_logged(program, caplog,
     assert choice.configurations[0] in backend.candidates(kernel, {}, 10)[4:]
     for reason in ("does not compile", "crashed with signal 9", "wrong result", "no answer"):
         assert reason in caplog.text
+
+
+def test_a_gpu_product_has_tiles_for_the_heights_between_the_timed_ones(monkeypatch):
+    layer, heights = torch.nn.Linear(256, 768), (8, 2048)
+    graph = capture(layer, [torch.randn(5, 256)], [{0: "rows"}], {"rows": (1, 2048)})
+
+    class SecondWins:
+        def __init__(self, *_):
+            self.best = {}
+
+        def measure(self, trials, _):
+            self.best = {trial: trial.candidates[1] for trial in trials}
+
+    monkeypatch.setattr(tuning, "Stopwatch", SecondWins)
+    launched, prepare = [], interpreter.interpreted
+    monkeypatch.setattr(interpreter, "interpreted", lambda path, name: launched.append(name) or prepare(path, name))
+    with compiled(graph, "sm_90", "bf16", points=[{"rows": rows} for rows in heights], measure=True) as library:
+        choice = library.tuning.choices[-1]
+        for rows, winner in zip(heights, choice.configurations, strict=True):
+            assert next(each for most, each in choice.ladder if rows <= most) == winner
+        assert set(choice.in_use) > set(choice.configurations)
+        for (most, below), (_, above) in itertools.pairwise(choice.ladder[:3]):
+            for rows, expected in ((most, below), (most + 1, above)):
+                x = torch.randn(rows, 256)
+                assert_as_good_as_eager(library(x), layer, [x], "bf16")
+                assert torch.cuda.is_available() or launched[-1].endswith(digest_of(expected)[:6])
 
 
 def test_a_kernel_with_no_working_candidate_fails_the_build(program):

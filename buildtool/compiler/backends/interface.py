@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from buildtool.compiler.ir.kernel import Kernel
-from buildtool.compiler.ir.program import Configuration, Program, Tuning
+from buildtool.compiler.ir.program import Configuration, Ladder, Program, Tuning
 from buildtool.compiler.toolchain import Unit
 
 
@@ -58,6 +58,9 @@ class Backend(Protocol):
         """Others that differ only in what the cost model knows nothing about."""
 
     def can_score(self, kernel: Kernel, configuration: Configuration) -> bool: ...
+
+    def ladder(self, kernel: Kernel, timed: Sequence[tuple[Mapping[str, int], Configuration]]) -> Ladder:
+        """Configurations for every size, given those that won at some. Empty where the nearest point will do."""
 
     def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None: ...
 

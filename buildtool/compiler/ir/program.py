@@ -169,12 +169,18 @@ class Program:
 
 Configuration = tuple[tuple[str, int], ...]
 Point = tuple[tuple[str, int], ...]
+Ladder = tuple[tuple[int, Configuration], ...]  # each serves up to that many rows, and the last serves any more
 
 
 @dataclass(frozen=True)
 class Choice:
     kernel: str  # its digest
     configurations: tuple[Configuration, ...]  # one for each point
+    ladder: Ladder = ()  # if there is one, a product's rows pick from it instead
+
+    @property
+    def in_use(self) -> tuple[Configuration, ...]:
+        return tuple(configuration for _, configuration in self.ladder) or self.configurations
 
 
 @dataclass(frozen=True)
@@ -186,5 +192,5 @@ class Tuning:
     timed: bool
 
     @cached_property
-    def by_kernel(self) -> dict[str, tuple[Configuration, ...]]:
-        return {choice.kernel: choice.configurations for choice in self.choices}
+    def by_kernel(self) -> dict[str, Choice]:
+        return {choice.kernel: choice for choice in self.choices}

@@ -6,7 +6,7 @@ import itertools
 
 from buildtool.compiler.backends.interface import Backend, Variant
 from buildtool.compiler.ir.index import product
-from buildtool.compiler.ir.program import Choice, Configuration, Program, Tuning
+from buildtool.compiler.ir.program import Choice, Configuration, Ladder, Program, Tuning
 from buildtool.compiler.options import TuneOptions, Workshop
 from buildtool.compiler.tuning.candidates import Proposer
 from buildtool.compiler.tuning.measuring import Stopwatch
@@ -37,8 +37,25 @@ def tune(program: Program, backend: Backend, options: TuneOptions, workshop: Wor
         stopwatch.measure(worthwhile, options.search.budget)
         best = stopwatch.best
     best |= _first_choices([trial for trial in trials.values() if trial not in best], backend)
-    choices = tuple(Choice(digest, tuple(best[trial] for trial in each)) for digest, each in wanted.items())
+    ladders = _ladders(list(wanted.values()), best, backend) if options.measure else {}
+    choices = tuple(
+        Choice(digest, tuple(best[trial] for trial in each), ladders.get(digest, ())) for digest, each in wanted.items()
+    )
     return Tuning(tuple(points), choices, options.measure)
+
+
+def _ladders(by_kernel: list[list[Trial]], best: dict[Trial, Configuration], backend: Backend) -> dict[str, Ladder]:
+    """By kernel. A rung that does not compile leaves its sizes to a neighbour."""
+    rungs = [
+        (rows, Variant(trials[0].kernel, trials[0].name, configuration))
+        for trials in by_kernel
+        for rows, configuration in backend.ladder(trials[0].kernel, [(trial.sizes, best[trial]) for trial in trials])
+    ]
+    ladders: dict[str, Ladder] = {}
+    for (rows, variant), refusal in zip(rungs, backend.refusals([variant for _, variant in rungs]), strict=True):
+        if refusal is None:
+            ladders[variant.kernel.digest] = (*ladders.get(variant.kernel.digest, ()), (rows, variant.configuration))
+    return ladders
 
 
 def _first_choices(trials: list[Trial], backend: Backend) -> dict[Trial, Configuration]:

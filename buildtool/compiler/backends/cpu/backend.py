@@ -14,7 +14,7 @@ from buildtool.compiler.backends.cpu.kernels import declaration, kernel_source, 
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import launcher
 from buildtool.compiler.ir.kernel import Attention, Kernel, Reweighing
-from buildtool.compiler.ir.program import Configuration, Program, Tuning
+from buildtool.compiler.ir.program import Configuration, Ladder, Program, Tuning
 from buildtool.compiler.options import Workshop
 from buildtool.compiler.toolchain import SUPPORT, Toolchain, Unit, identify, support_digest
 from buildtool.targets import CpuTarget
@@ -46,6 +46,10 @@ class CpuBackend:
 
     def can_score(self, kernel: Kernel, configuration: Configuration) -> bool:
         return "block_depth" in dict(configuration)
+
+    def ladder(self, kernel: Kernel, timed: Sequence[tuple[Mapping[str, int], Configuration]]) -> Ladder:
+        """None is needed, because the driver cuts its blocks to fit each call."""
+        return ()
 
     def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None:
         return next(configurations.faults(dict(configuration), self._target), None)
@@ -99,7 +103,8 @@ class CpuBackend:
         code = DeviceCode(self.units(program.kernel_names))
         code.program_fields["thread_scratch_bytes"] = _THREAD_SCRATCH * any(map(tile_set, program.kernel_names))
         for kernel, name in program.kernel_names.items():
-            chosen = [[value for _, value in each] for each in tuning.by_kernel.get(kernel.digest, [()])]
+            choice = tuning.by_kernel.get(kernel.digest)
+            chosen = [[value for _, value in each] for each in (choice.configurations if choice else [()])]
             rows = ", ".join("{" + ", ".join(map(str, values)) + "}" for values in chosen)
             body = [f"static const int32_t configurations[][{len(chosen[0])}] = {{{rows}}};"] if chosen[0] else []
             body.append(f"{name}(frame, arguments, {'configurations[point]' if chosen[0] else 'NULL'});")

@@ -7,7 +7,7 @@ from typing import Any
 
 from buildtool.compiler.backends.c_text import c_index, c_string
 from buildtool.compiler.backends.emitter import indented
-from buildtool.compiler.backends.gpu import configurations, legality
+from buildtool.compiler.backends.gpu import configurations, ladder, legality
 from buildtool.compiler.backends.gpu.bench import Driver
 from buildtool.compiler.backends.gpu.compiling import Binary, compile_all, tools_digest
 from buildtool.compiler.backends.gpu.kernels import gather_source, kernel_source
@@ -16,7 +16,7 @@ from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import arguments_structure, launcher, unpacked_sizes
 from buildtool.compiler.ir import dtypes, serialise
 from buildtool.compiler.ir.kernel import Contraction, Handwritten, Kernel
-from buildtool.compiler.ir.program import Configuration, Program, Tuning
+from buildtool.compiler.ir.program import Choice, Configuration, Ladder, Program, Tuning
 from buildtool.compiler.options import Workshop
 from buildtool.compiler.toolchain import Unit
 from buildtool.errors import CompileError
@@ -46,6 +46,9 @@ class GpuBackend:
         usual = all(value == configurations.UNSCORED.get(name, (value,))[0] for name, value in configuration)
         return usual and isinstance(kernel.body, Contraction)
 
+    def ladder(self, kernel: Kernel, timed: Sequence[tuple[Mapping[str, int], Configuration]]) -> Ladder:
+        return ladder.ladder(kernel, timed, self._target)
+
     def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None:
         if isinstance(kernel.body, Handwritten):
             return None  # its one configuration is its author's
@@ -71,7 +74,7 @@ class GpuBackend:
         variants = dict.fromkeys(
             Variant(kernel, name, configuration)
             for kernel, name in program.kernel_names.items()
-            for configuration in tuning.by_kernel[kernel.digest]
+            for configuration in tuning.by_kernel[kernel.digest].in_use
         )
         sources = [
             gather_source(_GATHER_RANK, _GATHER_BLOCK),
@@ -99,12 +102,20 @@ class GpuBackend:
         )
         code.sources = {f"{binary.source.name}.py": binary.source.text for binary in binaries.values()}
         for kernel, name in program.kernel_names.items():
-            variants = [Variant(kernel, name, configuration) for configuration in tuning.by_kernel[kernel.digest]]
+            choice = tuning.by_kernel[kernel.digest]
+            variants = [Variant(kernel, name, configuration) for configuration in choice.in_use]
             cases = []
             for variant in dict.fromkeys(variants):
                 labels = " ".join(f"case {point}:" for point, other in enumerate(variants) if other == variant)
                 cases += [f"{labels} {{", *indented(_launch(binaries[variant], numbers[variant])), "}"]
-            body = [*unpacked_sizes(kernel), "int status;", "switch (point) {", "default:", *cases, "}"]
+            body = [
+                *unpacked_sizes(kernel),
+                "int status;",
+                f"switch ({_selector(kernel, choice)}) {{",
+                "default:",
+                *cases,
+                "}",
+            ]
             code.declarations += arguments_structure(kernel, name) + launcher(name, body)
         records = ",\n        ".join(map(_record, binaries.values()))
         code.program_fields = {"gpu_kernel_count": len(binaries), "gpu_gather_kernel": numbers[None]}
@@ -112,6 +123,15 @@ class GpuBackend:
         if any(SCRATCH in binary.source.arguments for binary in binaries.values()):
             code.program_fields["gpu_scratch_bytes"] = SCRATCH_BYTES
         return code
+
+
+def _selector(kernel: Kernel, choice: Choice) -> str:
+    """C for the number of the configuration that a call uses."""
+    if not choice.ladder:
+        return "point"
+    assert isinstance(kernel.body, Contraction)
+    rows = c_index(kernel.body.row.extent)
+    return " + ".join(["0", *(f"({rows} > {most})" for most, _ in choice.ladder[:-1])])
 
 
 def _image(binary: Binary) -> str:
