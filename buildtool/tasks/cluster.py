@@ -110,8 +110,8 @@ def _work(call: Call, inputs: dict[str, bytes], times: bool) -> dict[str, bytes]
             path.write_bytes(inputs[label])
         (scratch / "out").mkdir()
         cache = folders.usable_cache(scratch / "cache", print)
-        # A lock on the machine, not the worker, because workers on one machine share its hardware.
-        with (cache / "timing.lock").open("a") as lock:
+        # Workers on one machine share its hardware. The tuner has a lock of its own, which it takes inside this one.
+        with (cache / "machine.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX if times else fcntl.LOCK_SH)
             workers.call(call, Job(paths, scratch / "out", cache, 1, lambda *_: None, print), scratch / "log")
         return {file.name: file.read_bytes() for file in (scratch / "out").iterdir()}

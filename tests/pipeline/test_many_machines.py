@@ -143,7 +143,7 @@ def test_a_cluster_survives_the_death_of_a_worker(project):
         """,
     )
     compiler.chmod(0o755)
-    project.set(autotune=None, target={"cc": "./mycc"})
+    project.set(autotune=None, target={"cc": "./mycc"}, model={"python": "model.py:Net", "args": {"width": 2000}})
     contact = ["--scheduler-file", str(folder / "scheduler.json")]
     with contextlib.ExitStack() as stack:
         stack.enter_context(dask(folder / "scheduler", "scheduler", "--port", "0", *contact))
@@ -164,5 +164,5 @@ def test_a_cluster_survives_the_death_of_a_worker(project):
                     assert cluster.takes(timing) == (host.why_not_runnable(target) is None)
         assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
     assert set((folder / "compiled-on").read_text().split()) == {"one", "two"}
-    assert manifest.read(package)["tuning"]["timed"]
+    assert manifest.read(package)["tuning"]["timed"] and list(folder.glob("*/cache/*/tuning/*.json"))
     assert project.cli("verify", package).status == 0
