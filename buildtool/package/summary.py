@@ -43,7 +43,9 @@ def memory(manifest: dict[str, Any]) -> list[tuple[str, int]]:
 
 
 def configurations(manifest: dict[str, Any], kernel: dict[str, Any]) -> list[str]:
-    """One line, or one for each tuning point where they differ."""
+    """One line; or where they differ, one for each tuning point or range of rows."""
+    if len(ladder := kernel.get("by_rows", ())) > 1:
+        return [settings_text(rung).replace("up_to=", "rows<=") for rung in ladder]
     texts = [settings_text(configuration) or "-" for configuration in kernel["configurations"]]
     if len(set(texts)) <= 1:
         return texts[:1] or ["-"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,8 +16,8 @@ from buildtool.compiler.frontend.builder import Unsupported
 from buildtool.compiler.frontend.dispatch import Dispatcher, Translating
 from buildtool.compiler.frontend.normalise import wrapped_call
 from buildtool.compiler.frontend.origins import origin_of
+from buildtool.compiler.frontend.walking import refusal, walk
 from buildtool.compiler.ir.graph import Origin
-from buildtool.errors import CompileError
 
 aten = torch.ops.aten
 
@@ -26,11 +25,9 @@ aten = torch.ops.aten
 class Tape(Translating):
     """Remembers which of the model's operators each of autograd's steps belongs to."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, refusal: Callable[[Node, Unsupported], str], watch: Callable[[Node, Any], None]
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, watch: Callable[[Node, Any], Any]) -> None:
         super().__init__(dispatcher)
-        self._refusal, self._watch = refusal, watch
+        self._watch = watch
         self._steps: list[int] = []
         self._nodes: list[Node] = []
 
@@ -43,33 +40,26 @@ class Tape(Translating):
                 reference.traced = reference.traced.detach().requires_grad_(reference in parameters.values())
                 self.references[id(reference.traced)] = reference
             with self:
-                results = self._run(module, [reference and reference.traced for reference in arguments])
+                results = walk(module, [reference and reference.traced for reference in arguments], self._step)
                 leaves = [reference.traced for reference in parameters.values()]
                 gradients = torch.autograd.grad(results[loss].sum(), leaves, materialize_grads=True)
         return [self.reference(each) for each in (*results, *gradients)]
 
-    def _run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        for node in module.graph.nodes:
-            if node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
-            elif node.op == "call_function":
-                self._steps.append(torch.autograd._get_sequence_nr())
-                self._nodes.append(node)
-                self.dispatcher.origin = origin_of(node)
-                try:
-                    values[node] = self._call(node, values)
-                except Unsupported as reason:
-                    raise CompileError(self._refusal(node, reason)) from None
-                self._watch(node, self.references.get(id(values[node])))
-        return map_arg(module.graph.output_node().args[0], values.__getitem__)
+    def _step(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        self._steps.append(torch.autograd._get_sequence_nr())
+        self._nodes.append(node)
+        self.dispatcher.origin = origin_of(node)
+        result = self._call(node, values)
+        self._watch(node, self.references.get(id(result)))
+        return result
 
     def _call(self, node: Node, values: Mapping[Node, Any]) -> Any:
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         if wrapped := wrapped_call(node):
             tracks = arguments[0] if "grad" in node.target.name() else torch.is_grad_enabled()
             with torch.set_grad_enabled(tracks):
-                return self._run(*map_arg(wrapped, values.__getitem__))
+                module, operands = map_arg(wrapped, values.__getitem__)
+                return walk(module, operands, self._step)
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise Unsupported("gradients")
         if node.target is aten.scaled_dot_product_attention.default:
@@ -85,9 +75,7 @@ class Tape(Translating):
         try:
             return super().__torch_dispatch__(op, types, args, kwargs)
         except Unsupported as reason:
-            raise CompileError(
-                self._refusal(node, Unsupported(f"gradients, which need {op} {reason}".strip()))
-            ) from None
+            raise refusal(node, Unsupported(f"gradients, which need {op} {reason}".strip())) from None
 
 
 def _attention(

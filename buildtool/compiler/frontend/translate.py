@@ -21,12 +21,13 @@ from torch.utils._pytree import tree_leaves
 from buildtool.compiler.frontend.aliasing import Reference
 from buildtool.compiler.frontend.builder import Builder, Tensor, Type, Unsupported, filled, formula_of, require_bounded
 from buildtool.compiler.frontend.control_flow import CONTROL_FLOW
-from buildtool.compiler.frontend.dispatch import Dispatcher, Untranslated
+from buildtool.compiler.frontend.dispatch import Dispatcher
 from buildtool.compiler.frontend.gradients import Tape
 from buildtool.compiler.frontend.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
-from buildtool.compiler.frontend.origins import model_frame, origin_of
+from buildtool.compiler.frontend.origins import origin_of
 from buildtool.compiler.frontend.request import OperatorInC
 from buildtool.compiler.frontend.sizes import Sizes
+from buildtool.compiler.frontend.walking import refusal, walk
 from buildtool.compiler.ir.graph import GENERATOR, Function, Graph, Result, Source
 from buildtool.compiler.ir.index import Symbol
 from buildtool.compiler.ir.term import deep_recursion
@@ -123,10 +124,10 @@ class _Translator:
         )
         self._sources: dict[str, tuple[Reference, Tensor]] = {}  # each with its value as the call begins
         self._targets: dict[str, Reference] = {}  # by the signature's names
-        self._watches: list[Result] = []
+        self._watches: list[Result] | None = None
 
     def function(self, written_in_c: dict[str, tuple[str, str]], watch: bool) -> Function:
-        self._dispatcher.written_in_c = written_in_c
+        self._dispatcher.written_in_c, self._watches = written_in_c, [] if watch else None
         fake_mode = self._dispatcher.fake_mode
         allowed, fake_mode.allow_non_fake_inputs = fake_mode.allow_non_fake_inputs, True
         try:
@@ -150,7 +151,7 @@ class _Translator:
                 raise CompileError(f"the model changes {result.name}; register it as a buffer to make it state")
         inputs = tuple(f"input {declared.name}" for declared in self._entry.inputs)
         return Function(
-            self._entry.name, inputs, self._builder.outer_nodes, outputs, mutations, tuple(self._watches) * watch
+            self._entry.name, inputs, self._builder.outer_nodes, outputs, mutations, tuple(self._watches or ())
         )
 
     def _next_draws(self) -> tuple[Result, ...]:
@@ -165,7 +166,7 @@ class _Translator:
         sources = {name: self._weights.known_as(tensor) for name, tensor in entry.trained.items()}
         used = {name: self._sources[source][0] for name, source in sources.items() if source in self._sources}
         self._dispatcher.aliases_matter = True
-        tape = Tape(self._dispatcher, _refusal, self._watch)
+        tape = Tape(self._dispatcher, self._watched)
         returned = tape.differentiate(self._program.graph_module, arguments, entry.outputs.index(entry.loss), used)
         count = len(returned) - len(used)
         found = {name: reference.read() for name, reference in zip(used, returned[count:], strict=True)}
@@ -232,24 +233,19 @@ class _Translator:
         return self._builder.source(name, "constant", kind)
 
     def _run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        for node in module.graph.nodes:
-            if node.op == "get_attr":
-                found = operator.attrgetter(node.target)(module)
-                values[node] = Reference(found, self._constant(found)) if isinstance(found, torch.Tensor) else found
-            elif node.op == "call_function":
-                try:
-                    values[node] = self._call(node, values)
-                except Unsupported as reason:
-                    raise CompileError(_refusal(node, reason)) from None
-                self._watch(node, values[node])
-        return map_arg(module.graph.output_node().args[0], values.__getitem__)
+        return walk(
+            module,
+            arguments,
+            lambda node, values: self._watched(node, self._call(node, values)),
+            lambda tensor: Reference(tensor, self._constant(tensor)),
+        )
 
-    def _watch(self, node: Node, result: Any) -> None:
-        if isinstance(result, Reference) and node.graph is self._program.graph:
+    def _watched(self, node: Node, result: Any) -> Any:
+        if self._watches is not None and isinstance(result, Reference) and node.graph is self._program.graph:
             self._watches.append(Result(node.name, result.read().dtype, result.read().formula))
+        return result
 
-    def _call(self, node: Node, values: dict[Node, Any]) -> Any:
+    def _call(self, node: Node, values: Mapping[Node, Any]) -> Any:
         traced = node.meta.get("val")
         if is_symbolic_scalar(node):
             return traced
@@ -258,9 +254,7 @@ class _Translator:
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             if arguments[0][arguments[1]] is None and node.users and traced is not None:
-                raise CompileError(
-                    _refusal(node.args[0], Unsupported(f"these arguments, for its result {arguments[1]}"))
-                )
+                raise refusal(node.args[0], Unsupported(f"these arguments, for its result {arguments[1]}"))
             return arguments[0][arguments[1]]
         self._dispatcher.origin = origin_of(node)
         if isinstance(node.target, torch._ops.OpOverload):
@@ -268,17 +262,3 @@ class _Translator:
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
             return CONTROL_FLOW[node.target.name()](self._dispatcher, self._run, traced, *arguments)
         raise Unsupported("")
-
-
-def _refusal(node: Node, reason: Unsupported) -> str:
-    message = f"the operator {node.target} is not supported" + (f" with {reason}" if str(reason) else "")
-    if "triton_kernel" in str(node.target):
-        message += "; a Triton kernel is compiled in only from the model's Python, not from a .pt2 file"
-    if isinstance(reason, Untranslated):
-        if reason.op.namespace not in ("aten", "prims"):
-            message += "; give it a decomposition with torch._decomp.register_decomposition"
-            message += ", or name its C source under 'operators' in the recipe"
-        elif reason.op.__name__.partition(".")[0] not in str(node.target):
-            message += f": it needs {reason.op}"
-    frame = model_frame(node)
-    return f"{frame['file']}:{frame['line']}: {message}\n    {frame['code']}" if frame else message

@@ -172,6 +172,9 @@ class MatMul(Operation):
     right: Formula
 
 
+NARROWEST_GROUP = 4  # channels, below which a grouped convolution is better as a loop than as products
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution(Operation):
     """`x` [batch, C, ...] with `weight` [N, C / groups, ...]. `padding` is the zeros before each spatial dimension."""

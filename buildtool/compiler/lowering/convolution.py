@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.ir.graph import Convolution, Node
+from buildtool.compiler.ir.graph import NARROWEST_GROUP, Convolution, Node
 from buildtool.compiler.ir.index import ONE, Index, IndexLike, as_index, ceil_divide, product, unflatten
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, guarded, inside, load, where
 from buildtool.compiler.lowering.context import Context
@@ -13,7 +13,6 @@ from buildtool.compiler.lowering.winograd import lower_by_winograd, winograd_sch
 from buildtool.targets import CpuTarget
 
 _FEW_CHANNELS = 16
-_NARROWEST_GROUP = 4
 
 
 def lower_convolution(context: Context, node: Node, convolution: Convolution) -> None:
@@ -22,9 +21,7 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
             convolution.x, convolution.weight, context.stage(bias, bias.value.dtype), *convolution.fields[3:]
         )
     outputs, inputs, *window = convolution.weight.shape
-    narrow = (
-        convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < _NARROWEST_GROUP
-    )
+    narrow = convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < NARROWEST_GROUP
     if narrow or not suits_tiles(context, node, inputs, *window):
         _lower_as_loop(context, node, convolution)
         return

@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -31,21 +30,25 @@ static void read_text(const char *folder, const char *name, char *text, size_t s
     if (file >= 0) close(file);
 }
 
+/* Reads digits, and steps over the character after them. strtoll would tie the library to the builder's glibc. */
+static long long next_number(const char **text) {
+    long long number = 0;
+    for (; **text >= '0' && **text <= '9'; ++*text) number = number < LLONG_MAX / 10 ? number * 10 + (**text - '0') : number;
+    *text += **text != 0;
+    return number;
+}
+
 /* One cgroup's quota in whole cores, rounded down since spinning workers would be throttled. INT_MAX if it has none. */
 static int quota_of(const char *folder, int unified) {
     char text[64];
-    long long quota = 0, period = 0;
-    if (unified) {
-        read_text(folder, "cpu.max", text, sizeof text);
-        char *rest;
-        quota = strtoll(text, &rest, 10);
-        period = strtoll(rest, NULL, 10);
-    } else {
-        read_text(folder, "cpu.cfs_quota_us", text, sizeof text);
-        quota = strtoll(text, NULL, 10);
+    const char *rest = text;
+    read_text(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", text, sizeof text);
+    const long long quota = next_number(&rest);
+    if (!unified) {
         read_text(folder, "cpu.cfs_period_us", text, sizeof text);
-        period = strtoll(text, NULL, 10);
+        rest = text;
     }
+    const long long period = next_number(&rest);
     if (quota <= 0 || period <= 0 || quota / period > INT_MAX) return INT_MAX;
     return quota < period ? 1 : (int)(quota / period);
 }

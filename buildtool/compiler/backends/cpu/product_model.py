@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.kernel import PANEL, Contraction, Kernel
 from buildtool.targets import CpuTarget
-
-Settings = dict[str, int]
 
 # A block's rows, columns and depth.
 _BLOCKS = (24, 96, 288, 1024), (64, 256, 1024), (384, 1152, 1 << 14)
@@ -56,13 +55,7 @@ class ProductModel:
         return self.best(distinct.values(), most, self.costs)
 
     def best(self, space: Iterable[Settings], most: int, costs: Costs) -> list[Settings]:
-        """The model is rough, so those that get timed should differ in more than one respect."""
-        chosen: list[Settings] = []
-        for settings in sorted(space, key=lambda settings: self.cost(settings, costs)):
-            alike = sum(all(other[name] == settings[name] for name in _NAMES[:2]) for other in chosen)
-            if len(chosen) < most and alike < max(most // 4, 2):
-                chosen.append(settings)
-        return chosen
+        return varied_best(sorted(space, key=lambda settings: self.cost(settings, costs)), most, most // 4)
 
     def _effective(self, settings: Settings) -> tuple[int, ...]:
         panels, rows, columns, depth = (settings[name] for name in _NAMES)

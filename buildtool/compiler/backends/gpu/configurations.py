@@ -7,10 +7,11 @@ from collections.abc import Mapping
 
 from buildtool.compiler.backends.gpu.attention import padded
 from buildtool.compiler.backends.gpu.loops import has_rows
-from buildtool.compiler.backends.gpu.product_model import ProductModel, Settings
+from buildtool.compiler.backends.gpu.product_model import ProductModel
 from buildtool.compiler.backends.gpu.signature import AMD_OPTIONS
 from buildtool.compiler.backends.gpu.values import is_window, power_of_two
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
+from buildtool.compiler.backends.ranking import Settings
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, product
 from buildtool.compiler.ir.kernel import Attention, Contraction, Handwritten, Kernel, Loop, Reweighing, row_depth

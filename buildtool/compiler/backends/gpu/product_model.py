@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.products import as_matrix, most_split_tiles
 from buildtool.compiler.backends.gpu.values import power_of_two
+from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE
 from buildtool.compiler.ir.kernel import Contraction, Kernel
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
 from buildtool.targets import GpuTarget
-
-Settings = dict[str, int]
 
 _MOST_PREFETCHED_BYTES = 16 << 20
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
@@ -85,13 +84,7 @@ class ProductModel:
         self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_PREFETCHED_BYTES)
 
     def ranked(self, most: int) -> list[Settings]:
-        # The model is rough, so the list that gets timed should cover several tile shapes.
-        chosen: list[Settings] = []
-        for settings in sorted(self.space(), key=self.cost):
-            alike = sum(list(other.values())[:2] == list(settings.values())[:2] for other in chosen)
-            if len(chosen) < most and alike < max(most // 3, 2):
-                chosen.append(settings)
-        return chosen
+        return varied_best(sorted(self.space(), key=self.cost), most, most // 3)
 
     def space(self) -> Iterator[Settings]:
         def fitting(options: tuple[int, ...], size: int) -> list[int]:

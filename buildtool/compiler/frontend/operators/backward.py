@@ -13,11 +13,9 @@ from buildtool.compiler.frontend.builder import Builder, Tensor, element_as, for
 from buildtool.compiler.frontend.operators.products import attention_score, multiplied, per_dimension
 from buildtool.compiler.frontend.operators.registry import decomposes, translates
 from buildtool.compiler.frontend.operators.views import expanded, reshaped
-from buildtool.compiler.ir.graph import Attend, Reweigh
+from buildtool.compiler.ir.graph import NARROWEST_GROUP, Attend, Reweigh
 from buildtool.compiler.ir.index import ONE, Index, ceil_divide, maximum, minimum, product, unflatten
 from buildtool.compiler.ir.value import TRUE, Slot, Value, apply, guarded, inside, where
-
-_NARROWEST_GROUP = 4
 
 _library = torch.library.Library("buildtool", "FRAGMENT")
 _library.define(
@@ -126,7 +124,7 @@ def weight_gradient(b: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *ge
             real = real & inside(position, extent)
         return where(real, guarded(x(place[0], group * inputs + channel, *source), real), 0)
 
-    if groups is not ONE and min(inputs.bounds[1], columns.bounds[1]) < _NARROWEST_GROUP:
+    if groups is not ONE and min(inputs.bounds[1], columns.bounds[1]) < NARROWEST_GROUP:
 
         def element(*index: Index) -> Value:
             *steps, channel, output = index
