@@ -59,7 +59,8 @@ def main():
     }
     recipe = {"name": "attention", "model": {"python": f"{Path(__file__).resolve()}:Attention"}, "entries": entries}
     options.folder.mkdir(parents=True, exist_ok=True)
-    (options.folder / "recipe.yaml").write_text(json.dumps(recipe | {"target": "cuda", "precision": "bf16"}))
+    recipe |= {"target": "cuda", "precision": "bf16", "verify": {"skip": True}}  # the GPU compares with eager, below
+    (options.folder / "recipe.yaml").write_text(json.dumps(recipe))
     buildtool.build(options.folder / "recipe.yaml", output=options.folder, build_dir=options.folder / "build")
     model = buildtool.load(options.folder / "attention-0.1.0")
 
