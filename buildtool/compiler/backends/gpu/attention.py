@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from buildtool.compiler.backends.gpu.signature import Matrix
 from buildtool.compiler.backends.gpu.values import power_of_two
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT, Writer, copy_engine_takes
-from buildtool.compiler.ir.index import Axis, Index, ceil_divide, lies_below, maximum, minimum, unflatten
+from buildtool.compiler.ir.index import Axis, Index, as_index, ceil_divide, lies_below, maximum, minimum, unflatten
 from buildtool.compiler.ir.kernel import Attention
 from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.value import (
@@ -43,10 +43,7 @@ def _without_scale(score: Value) -> tuple[Value, float]:
 
 
 class AttentionWriter(Writer):
-    """With `two_loops`, the blocks of keys that need no bounds get a loop of their own.
-
-    With `holds_queries`, the queries stay in registers, which leaves shared memory's bandwidth to the keys.
-    """
+    """With `two_loops`, the blocks of keys that need no bounds get a loop of their own."""
 
     def write(self) -> Index:
         values, index, body = self.values, self.values.index, self.kernel.body
@@ -56,17 +53,21 @@ class AttentionWriter(Writer):
         height, width, keys = self.height, self.width, body.key_axis.extent
         down = ceil_divide(body.row.extent, height)
         block = Axis("block", body.batch.extent * body.head.extent * down)
-        batch, head, row_tile = unflatten(block, [body.batch.extent, body.head.extent, down])
-        first_row = (down - 1 - row_tile) * height  # under a causal mask the last rows take longest, so they go first
+        # Under a causal mask the last rows take longest, so they go first, and for several heads at once if it is long.
+        heads = body.batch.extent * body.head.extent
+        together = math.gcd(heads.divisor, 16) if body.keys_end is not keys and keys.bounds[1] > 1024 else 1
+        group, row_tile, member = unflatten(block, [heads // together, down, as_index(together)])
+        batch, head = unflatten(group * together + member, [body.batch.extent, body.head.extent])
+        first_row = (down - 1 - row_tile) * height
 
         values.line(f"batch = {index(batch)}", f"head = {index(head)}", f"first_row = {index(first_row)}")
         values.bind_block(body.row, "first_row", height, "[:, None]")
         values.bind_block(body.depth, "0", padded(body.depth), "[None, :]")
         values.bind_block(self.depth_down, "0", padded(body.depth), "[:, None]")
         values.bind_block(body.column, "0", padded(body.column), "[None, :]")
-        values.line(f"queries = {self.tile(body.query, (body.row, body.depth), (height, padded(body.depth)))}")
-        if self.settings["holds_queries"]:
-            values.line("queries = bt.in_registers(queries)")
+        queries = self._box(body.query, body.row, body.depth, height)
+        queries = queries or self.tile(body.query, (body.row, body.depth), (height, padded(body.depth)))
+        values.line(f"queries = {queries}")
         values.line(f'largest = tl.full(({height}, 1), float("-inf"), tl.float32)')
         values.line(f"total = tl.zeros(({height}, 1), tl.float32)")
         values.line(f"sums = tl.zeros(({height}, {padded(body.column)}), tl.float32)")
@@ -131,7 +132,8 @@ class AttentionWriter(Writer):
         for axis in (body.key_axis, self.key_down) if inside else ():
             values.masks.pop(axis, None)
         keys, attended = (
-            inside and self._box(x, axis) for x, axis in ((body.key, body.depth), (body.value, body.column))
+            inside and self._box(x, body.key_axis, axis, width)
+            for x, axis in ((body.key, body.depth), (body.value, body.column))
         )
         key = substitute(body.key, {body.depth: self.depth_down.index})
         value = substitute(body.value, {body.key_axis: self.key_down.index})
@@ -151,10 +153,10 @@ class AttentionWriter(Writer):
         values.line(f"shares, carried, largest, total = bt.weigh(scores, largest, total, {float(scale)!r})")
         values.line(f"sums = bt.dot(bt.narrow(shares, attended.dtype), attended, sums * carried, {precision})")
 
-    def _box(self, operand: Load, inner: Axis) -> str | None:
-        """The block of keys or values as the copy engine loads it, taking the whole buffer for one matrix."""
-        offset, key = operand.index[0], self.body.key_axis
-        stride, start = offset.stride(key), offset.split(key)[1].split(inner)[1]
+    def _box(self, operand: Load, sequence: Axis, inner: Axis, height: int) -> str | None:
+        """A block of an operand as the copy engine loads it, taking the whole buffer for one matrix."""
+        offset = operand.index[0]
+        stride, start = offset.stride(sequence), offset.split(sequence)[1].split(inner)[1]
         if (
             not self.settings["copy_engine"]
             or not stride
@@ -163,8 +165,8 @@ class AttentionWriter(Writer):
         ):
             return None
         elements = next(each.elements for each in self.kernel.parameters if each.name == operand.buffer)
-        dtype, box = self.kernel.dtypes[operand.buffer], (self.width, padded(inner))
-        name = f"{operand.buffer}_by_{stride}_{box[1]}"
+        dtype, box = self.kernel.dtypes[operand.buffer], (height, padded(inner))
+        name = f"{operand.buffer}_{stride}_{height}_by_{box[1]}"
         matrix = Matrix(name, operand.buffer, dtype, Index(()), elements // stride, stride, stride, box)
         fits = lies_below(start % stride + inner.extent - 1, stride) and (elements % stride).constant == 0
         if stride.constant < 0 or not fits or start.divisor % 16 or box[1] > 256 or not copy_engine_takes(matrix):
@@ -172,4 +174,4 @@ class AttentionWriter(Writer):
         if not elements.symbols <= set(self.kernel.sizes):
             return None
         row, column = self.values.index(start // stride), self.values.index(start % stride)
-        return f"{self.takes(matrix)}.load({self.corner(f'{row} + first_key', column)})"
+        return f"{self.takes(matrix)}.load({self.corner(f'{row} + first_{sequence.name}', column)})"

@@ -83,7 +83,7 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
     heads = (body.batch.extent * body.head.extent).at(sizes)
     rows, keys = body.row.extent.at(sizes), body.key_axis.extent.at(sizes)
     size, depth, columns = dtypes.BYTES[kernel.dtypes[body.key.buffer]], padded(body.depth), padded(body.column)
-    # Rows, keys, warps, stages, and how much of sm_90 it uses: the copy engine, and then queries in registers too.
+    # Rows, keys, warps, stages, and whether the copy engine loads.
     if rows <= 16:
         shapes = [(16, 128, 4, 2, 0), (16, 256, 8, 2, 0), (16, 64, 4, 3, 0)]
     elif heads * math.ceil(rows / 64) < target.multiprocessors // 2:
@@ -92,20 +92,18 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
         whole = (64, 128, 4, 1, 0) if depth <= 64 else (64, 64, 4, 3, 1)
         shapes = [(64, 32, 4, 3, 0), (64, 64, 4, 2, 0), (64, 64, 4, 2, 1), (128, 32, 4, 3, 0), (128, 64, 4, 2, 1)]
         shapes.insert(int(keys > 128), whole)
-        shapes += [(64, 64, 4, 2, 2), (64, 32, 4, 3, 2)]
+    elif depth <= 64:
+        shapes = [(64, 128, 4, 2, 1), (64, 64, 4, 3, 1), (64, 64, 4, 2, 1), (128, 64, 4, 3, 1), (128, 64, 4, 3, 0)]
     else:
-        widest = (64, 128, 4, 2) if depth <= 64 else (128, 128, 8, 3)
-        tiles = [(64, 64, 4, 3), widest, (128, 64, 4, 3 if depth <= 64 else 2), (64, 64, 4, 2), (64, 32, 4, 3)]
-        shapes = [(*tile, level) for tile in tiles for level in (2, 1)]
+        shapes = [(64, 64, 4, 3, 1), (128, 64, 4, 2, 1), (128, 128, 8, 3, 1), (64, 64, 4, 2, 1), (64, 32, 4, 3, 0)]
     found: list[Settings] = []
-    for height, width, warps, stages, level in (*shapes, (16, 16, 2, 1, 0)):
+    for height, width, warps, stages, engine in (*shapes, (16, 16, 2, 1, 0)):
         height, width = (min(side, max(power_of_two(n), SMALLEST_DOT)) for side, n in ((height, rows), (width, keys)))
         shared = size * (height * depth + (stages + (size == 4)) * width * (depth + columns))
         if shared <= target.shared_bytes or (not found and width == SMALLEST_DOT):
-            level *= target.capability >= 90 and size == 2
             settings = {"block_rows": height, "block_keys": width, "warps": warps, "stages": stages}
-            settings |= {"copy_engine": int(level > 0), "holds_queries": int(level > 1 and target.capability == 90)}
-            found.append(settings | {"two_loops": int(keys > 256 or level > 0)})
+            engine = int(engine and target.capability >= 90 and size == 2)
+            found.append(settings | {"copy_engine": engine, "two_loops": int(keys > 256 or engine)})
     return found[: len(shapes)]
 
 

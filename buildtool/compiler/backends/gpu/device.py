@@ -62,13 +62,6 @@ def dot(left, right, sums, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def in_registers(x):
-    """Triton multiplies a loaded tile from shared memory, but the result of a product from registers."""
-    left, right = tl.zeros((x.shape[0], 16), x.dtype), tl.zeros((16, x.shape[1]), x.dtype)
-    return narrow(dot(left, right, widen(x), "tf32"), x.dtype)
-
-
-@triton.jit
 def halves(sums):
     return tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
 
