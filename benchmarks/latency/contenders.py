@@ -83,7 +83,8 @@ class Buildtool:
             "autotune": self.autotune,
         }
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
-        buildtool.build(folder / "recipe.yaml", output=folder / "dist", build_dir=folder / "build")
+        jobs = row.threads if row.device == "cuda" else None
+        buildtool.build(folder / "recipe.yaml", output=folder / "dist", build_dir=folder / "build", jobs=jobs)
 
     def open(self, row, folder):
         return buildtool.load(

@@ -50,6 +50,26 @@ def test_a_call_comes_after_the_work_on_torchs_stream(scorer, assert_right):
         assert_right(x, scorer(x)["scores"])
 
 
+def test_a_context_is_not_held_up_by_one_on_another_stream(scorer, assert_right):
+    x, slow, quick = torch.randn(8, 4, device="cuda"), scorer.context(), scorer.context()
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def call(context, stream):
+        with torch.cuda.stream(stream):
+            return context(x)["scores"]
+
+    for pair in zip((slow, quick), streams, strict=True):
+        call(*pair)  # a first call allocates, which may wait for the whole device
+    with torch.cuda.stream(streams[0]):
+        torch.cuda._sleep(4_000_000_000)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(call, slow, streams[0])
+        results = [call(quick, streams[1]) for _ in range(20)]
+        assert not waiting.done()
+    for scores in (*results, waiting.result()):
+        assert_right(x, scores)
+
+
 def test_a_call_can_be_captured(scorer, assert_right):
     x, graph, context = torch.zeros(8, 4, device="cuda"), torch.cuda.CUDAGraph(), scorer.context()
     with torch.cuda.graph(graph):

@@ -42,6 +42,9 @@ BT_INLINE vfloat weigh(float *scores, int64_t count, float *shares, float *large
         v_store_float32(shares + key, share, BT_LANES);
 #endif
     }
+#ifdef ON_MATRIX_UNIT
+    if ((last + BT_LANES) % STEP_KEYS) v_store_bfloat16((bfloat16 *)shares + last + BT_LANES, v_splat(0), BT_LANES);
+#endif
     *total = *total * carried[0] + v_across_add(sum);
     return carried;
 }
@@ -117,7 +120,13 @@ typedef struct {
 static void run_task(const void *arguments, int64_t task, void *scratch) {
     const schedule *s = arguments;
     const int64_t end = bt_min((task + 1) * s->blocks_per_task, s->blocks);
+#ifdef ON_MATRIX_UNIT
+    bt_take_matrix_unit();
+#endif
     for (int64_t block = task * s->blocks_per_task; block < end; block++) attend_block(&s->plan, block, scratch);
+#ifdef ON_MATRIX_UNIT
+    _tile_release();
+#endif
 }
 
 void BT_JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const int32_t *configuration) {

@@ -21,7 +21,16 @@
 #define load_words(from, count) BT_JOIN(v_load_, BT_TILES)((const void *)(from), count)
 #endif
 
-enum { TILE_ROWS = BT_ROWS_FOR(BT_MOST_PANELS), WORD_BYTES = PER_WORD * ELEMENT_BYTES };
+/* A product takes its depth in multiples of STEP_KEYS, where that depth runs over keys. */
+#if defined(BT_TILES_pairs) && defined(__AMX_BF16__)
+#define ON_MATRIX_UNIT
+#include "matrix_unit.h"
+enum { TILE_ROWS = SIDE, STEP_KEYS = LINES * PER_WORD };
+#else
+enum { TILE_ROWS = BT_ROWS_FOR(BT_MOST_PANELS), STEP_KEYS = PER_WORD };
+#endif
+
+enum { WORD_BYTES = PER_WORD * ELEMENT_BYTES };
 
 /* Lays parts of these sizes one after another in `memory`, if there is any, and returns the bytes that they need. */
 static int64_t carve_parts(float *memory, float **const *parts, const int64_t *sizes, size_t count) {
@@ -53,12 +62,12 @@ static void pack_keys(const char *keys, int64_t stride, int64_t count, int64_t s
 
 /* Each panel has room for `room` keys. */
 static void pack_values(const char *values, int64_t stride, int64_t count, int64_t columns, int64_t room, float *packed) {
-    for (int64_t key = 0; key < count; key += PER_WORD) {
+    for (int64_t key = 0; key < bt_round_up(count, STEP_KEYS); key += PER_WORD) {
         for (int64_t column = 0; column < bt_round_up(columns, BT_PANEL); column += BT_LANES) {
             const char *from = values + key * stride + column * ELEMENT_BYTES;
             const int lanes = lanes_left(columns - column);
 #ifdef BT_TILES_pairs
-            const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, lanes);
+            const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, key < count ? lanes : 0);
             const vbits odd = (vbits)v_load_bfloat16((const bfloat16 *)(from + stride), key + 1 < count ? lanes : 0);
             const vfloat words = (vfloat)(even >> 16 | odd);
 #else
@@ -70,6 +79,44 @@ static void pack_values(const char *values, int64_t stride, int64_t count, int64
     }
 }
 
+#ifdef ON_MATRIX_UNIT
+/* Works on whole registers, so `left` and the sums need room for a multiple of 16 rows, and zeros must pad the depth. */
+static void multiply(const float *left, int64_t left_stride, int64_t rows, int64_t columns, bt_tile_job job) {
+    const int64_t left_bytes = left_stride * sizeof(float), sums_bytes = job.sums_stride * sizeof(float);
+    const bool tall = rows > LINES;
+    BT_MEMORY_BARRIER();
+    for (int64_t column = 0; column < columns; column += SIDE, job.right += 2 * job.panel_bytes) {
+        const bool wide = column + LINES < columns;
+        float *upper = job.sums + column, *lower = upper + LINES * job.sums_stride;
+        if (job.adds) {
+            _tile_loadd(0, upper, sums_bytes);
+            if (wide) _tile_loadd(1, upper + LINES, sums_bytes);
+            if (tall) _tile_loadd(2, lower, sums_bytes);
+            if (tall && wide) _tile_loadd(3, lower + LINES, sums_bytes);
+        } else {
+            _tile_zero(0);
+            _tile_zero(1);
+            _tile_zero(2);
+            _tile_zero(3);
+        }
+        for (int64_t step = 0; step < job.steps; step += LINES) {
+            _tile_loadd(4, left + step, left_bytes);
+            _tile_loadd(6, job.right + step * LINE_BYTES, LINE_BYTES);
+            _tile_dpbf16ps(0, 4, 6);
+            if (wide) _tile_loadd(7, job.right + job.panel_bytes + step * LINE_BYTES, LINE_BYTES);
+            if (wide) _tile_dpbf16ps(1, 4, 7);
+            if (tall) _tile_loadd(5, left + LINES * left_stride + step, left_bytes);
+            if (tall) _tile_dpbf16ps(2, 5, 6);
+            if (tall && wide) _tile_dpbf16ps(3, 5, 7);
+        }
+        _tile_stored(0, upper, sums_bytes);
+        if (wide) _tile_stored(1, upper + LINES, sums_bytes);
+        if (tall) _tile_stored(2, lower, sums_bytes);
+        if (tall && wide) _tile_stored(3, lower + LINES, sums_bytes);
+    }
+    BT_MEMORY_BARRIER();
+}
+#else
 static void multiply(const float *left, int64_t left_stride, int64_t rows, int64_t columns, bt_tile_job job) {
     const void *starts[TILE_ROWS];
     for (int64_t row = 0; row < rows; row++) starts[row] = left + row * left_stride;
@@ -82,5 +129,6 @@ static void multiply(const float *left, int64_t left_stride, int64_t rows, int64
         job.sums += BT_MOST_PANELS * BT_PANEL;
     }
 }
+#endif
 
 #endif

@@ -1,4 +1,6 @@
 /* Runs a product's blocks on AMX, 32 rows by 32 columns at a time. -DBT_TILES=pairs or bytes chooses the operands. */
+#include "matrix_unit.h"
+
 #include "blocks.h"
 
 #ifdef BT_TILES_pairs
@@ -8,9 +10,6 @@ enum { ELEMENT_BYTES = 2 };
 #define MULTIPLY_ADD _tile_dpbusd
 enum { ELEMENT_BYTES = 1 };
 #endif
-
-/* A tile register holds 16 lines of 64 bytes: 16 rows of the left operand, or 16 steps of a panel. */
-enum { LINES = 16, LINE_BYTES = 64, REGISTER_BYTES = LINES * LINE_BYTES, SIDE = 2 * LINES };
 
 /* Sixteen rows of one tap, as a register loads them. */
 typedef struct {
@@ -23,12 +22,6 @@ typedef struct {
     int64_t row_bytes, chunks; /* of one tap; a chunk is one register's worth */
     bool copies_all;
 } plan;
-
-static const struct {
-    uint8_t palette, reserved[15];
-    uint16_t bytes[16];
-    uint8_t lines[16];
-} register_shapes __attribute__((aligned(64))) = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 
 /* Rows that lie evenly apart are read where they are. Others are copied to `*spare`, padded with zeros. */
 static strip strip_of(const plan *p, const char *const *starts, int64_t rows, char **spare) {
@@ -49,7 +42,8 @@ static strip strip_of(const plan *p, const char *const *starts, int64_t rows, ch
     return (strip){copy, LINE_BYTES, REGISTER_BYTES};
 }
 
-/* `later` walks on by `fetched` lines for each chunk, in both of the panels that come next. */
+/* `later` walks on by `fetched` lines for each chunk, in both of the panels that come next.
+ * Rows are streamed, so that they leave the first cache to the panels. */
 BT_INLINE void tile(const plan *p, const strip *strips, int64_t tap_stride, const char *right, float *sums,
                     uintptr_t later, int64_t fetched, const bool tall, const bool wide) {
     const int64_t panel_bytes = p->grid.panel_bytes, chunks = p->chunks;
@@ -60,12 +54,12 @@ BT_INLINE void tile(const plan *p, const strip *strips, int64_t tap_stride, cons
     for (int64_t tap = 0; tap < p->grid.product->taps; tap++, strips += tap_stride) {
         const strip upper = strips[0], lower = strips[tall];
         for (int64_t chunk = 0; chunk < chunks; chunk++, right += REGISTER_BYTES) {
-            _tile_loadd(4, upper.start + chunk * upper.chunk_bytes, upper.row_bytes);
+            _tile_stream_loadd(4, upper.start + chunk * upper.chunk_bytes, upper.row_bytes);
             _tile_loadd(6, right, LINE_BYTES);
             MULTIPLY_ADD(0, 4, 6);
             if (wide) _tile_loadd(7, right + panel_bytes, LINE_BYTES);
             if (wide) MULTIPLY_ADD(1, 4, 7);
-            if (tall) _tile_loadd(5, lower.start + chunk * lower.chunk_bytes, lower.row_bytes);
+            if (tall) _tile_stream_loadd(5, lower.start + chunk * lower.chunk_bytes, lower.row_bytes);
             if (tall) MULTIPLY_ADD(2, 5, 6);
             if (tall && wide) MULTIPLY_ADD(3, 5, 7);
             for (int64_t line = 0; line < fetched; line++, later += LINE_BYTES) {
@@ -97,8 +91,8 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
             strips[tap * per_tap + at] = strip_of(p, starts + tap * cell.rows + at * LINES, cell.rows - at * LINES, &spare);
         }
     }
-    __asm__ volatile("" ::: "memory"); /* gcc's tile loads do not declare what they read */
-    _tile_loadconfig(&register_shapes);
+    BT_MEMORY_BARRIER();
+    bt_take_matrix_unit();
     const int64_t fetched = bt_ceil_div(LINES, tiles);
     for (int64_t panel = cell.first_panel; panel < cell.end_panel; panel += 2) {
         const char *right = bt_panel_at(g, cell.group, panel);
@@ -109,7 +103,7 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
             const strip *own = strips + row / LINES;
             if (tall && wide) tile(p, own, per_tap, right, sums, later, fetched, true, true);
             else tile(p, own, per_tap, right, sums, later, fetched, tall, wide);
-            __asm__ volatile("" ::: "memory");
+            BT_MEMORY_BARRIER();
             bt_finish_tile(g, &cell, row, bt_min(SIDE, cell.rows - row), panel, sums);
         }
     }

@@ -74,7 +74,7 @@ void bt_multiply(bt_frame *frame, const bt_product *product, const bt_tile_set *
     plan p = {
         .grid = {.product = product,
                  .tile_rows = bt_min(BT_ROWS_FOR(configuration[0]), most_rows),
-                 .tile_panels = configuration[0],
+                 .tile_panels = product->rows <= BT_THIN_ROWS ? BT_WIDEST_TILE : configuration[0],
                  .panel_bytes = taps * steps * set->step_bytes},
         .set = set,
         .steps = steps,

@@ -61,7 +61,7 @@ BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
     const int vectors = panels * PER_PANEL;
     const int64_t steps = job->steps, panel_bytes = job->panel_bytes, prefetch_bytes = job->prefetch_bytes;
     const char *right = job->right, *prefetch = job->prefetch;
-    vfloat sums[BT_MOST_ROWS][BT_MOST_PANELS * PER_PANEL];
+    vfloat sums[BT_MOST_ROWS][BT_WIDEST_TILE * PER_PANEL];
 
     if (job->adds) {
         EACH(row, rows) EACH(v, vectors) {
@@ -78,11 +78,12 @@ BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
         }
         int64_t step = -4 * steps;
         do {
-            vfloat columns[BT_MOST_PANELS * PER_PANEL];
+            vfloat columns[BT_WIDEST_TILE * PER_PANEL];
             EACH(v, vectors) {
                 columns[v] = load_right(right + v / PER_PANEL * panel_bytes + v % PER_PANEL * (STEP_BYTES / PER_PANEL));
             }
-            __builtin_prefetch(prefetch, 0, 2);
+            /* A thin tile is faster with the hardware's prefetcher alone. */
+            if (panels <= BT_MOST_PANELS) __builtin_prefetch(prefetch, 0, 2);
             EACH(row, rows) {
                 int32_t word;
                 memcpy(&word, ends[row] + step, sizeof word);
@@ -101,6 +102,8 @@ BT_INLINE void tile(const bt_tile_job *job, const int rows, const int panels) {
 #define NARROW(X, rows) X(rows, 1) X(rows, 2) X(rows, 3)
 #define WIDE(X, rows) NARROW(X, rows) X(rows, 4)
 #define SHAPES(X) WIDE(X, 1) WIDE(X, 2) WIDE(X, 3) WIDE(X, 4) WIDE(X, 5) WIDE(X, 6) NARROW(X, 7) NARROW(X, 8)
+#elif BT_THIN_ROWS
+#define SHAPES(X) X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(1, 2) X(2, 2)
 #elif BT_MOST_ROWS == 6
 #define SHAPES(X) X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1)
 #else

@@ -21,6 +21,10 @@
 #define BT_ROWS_FOR(panels) BT_MOST_ROWS
 #endif
 
+/* A product of so few rows only streams its weights, which goes fastest from two panels at once. */
+#define BT_THIN_ROWS (BT_LANES == 8 ? 2 : 0)
+#define BT_WIDEST_TILE (BT_THIN_ROWS ? 2 : BT_MOST_PANELS)
+
 /* A step is four bytes of a row: one float32, or as many narrower elements as are multiplied together. */
 typedef struct {
     const void *const *rows; /* for each tap, where each row starts */
@@ -39,7 +43,7 @@ typedef void (*bt_tile)(const bt_tile_job *job);
 
 typedef struct {
     int32_t depth_per_step, step_bytes; /* the latter in one panel */
-    bt_tile tiles[BT_MOST_ROWS][BT_MOST_PANELS];
+    bt_tile tiles[BT_MOST_ROWS][BT_WIDEST_TILE];
 } bt_tile_set;
 
 /* The first three multiply float32 rows by weights of that dtype. `pairs` is bfloat16 on both sides, `words` is int16
