@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from buildtool import Error, host
-from buildtool.compiler import driver, tuning
+from buildtool.compiler import driver
 from buildtool.compiler.backends.cpu.backend import CpuBackend
-from buildtool.compiler.options import LowerOptions, TuneOptions
+from buildtool.compiler.backends.gpu.backend import GpuBackend
+from buildtool.compiler.options import LowerOptions, Search, TuneOptions
 from buildtool.compiler.toolchain import digest_of
-from buildtool.compiler.tuning import trials, tune
+from buildtool.compiler.tuning import measuring, trials, tune
 from compiler import interpreter, test_kernels
-from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, workshop
+from compiler.harness import assert_matches, capture, compiled, eager, workshop
 
 
 class FaultyBackend(CpuBackend):
@@ -63,28 +64,35 @@ def test_candidates_that_fail_in_any_way_are_dropped_and_logged(program, caplog,
 
 
 def test_a_gpu_product_has_tiles_for_the_heights_between_the_timed_ones(monkeypatch):
-    layer, heights = torch.nn.Linear(256, 768), (8, 2048)
-    graph = capture(layer, [torch.randn(5, 256)], [{0: "rows"}], {"rows": (1, 2048)})
+    layer, heights = torch.nn.Linear(256, 768).bfloat16(), (8, 8192)
+    graph = capture(layer, [torch.randn(5, 256).bfloat16()], [{0: "rows"}], {"rows": (1, 8192)})
 
-    class SecondWins:
-        def __init__(self, *_):
-            self.best = {}
+    def second_wins(trials, *_):
+        """In place of a GPU, on which tiles of 64 by 64 give wrong results."""
+        for trial in trials:
+            working = [n for n, each in enumerate(trial.candidates) if not is_wrong(each)]
+            trial.seconds = {number: 1 + (number != working[1]) for number in working}
+            yield trial
 
-        def measure(self, trials, _):
-            self.best = {trial: trial.candidates[1] for trial in trials}
+    def is_wrong(configuration):
+        return dict(configuration)["block_rows"] == dict(configuration)["block_columns"] == 64
 
-    monkeypatch.setattr(tuning, "Stopwatch", SecondWins)
+    monkeypatch.setattr(measuring, "run_trials", second_wins)
+    monkeypatch.setattr(GpuBackend, "identity", lambda _: "no GPU")
+    points = [{"rows": rows} for rows in heights]
     launched, prepare = [], interpreter.interpreted
     monkeypatch.setattr(interpreter, "interpreted", lambda path, name: launched.append(name) or prepare(path, name))
-    with compiled(graph, "sm_90", "bf16", points=[{"rows": rows} for rows in heights], measure=True) as library:
+    with compiled(graph, "sm_90", "bf16", points=points, measure=True, top_k=3) as library:
         choice = library.tuning.choices[-1]
         for rows, winner in zip(heights, choice.configurations, strict=True):
             assert next(each for most, each in choice.ladder if rows <= most) == winner
-        assert set(choice.in_use) > set(choice.configurations)
+        assert set(choice.in_use) > set(choice.configurations) and not any(map(is_wrong, choice.in_use))
+        again = TuneOptions(library.tuning.points, True, search=Search(top_k=3))
+        assert driver.autotune(library.program, again, workshop()) == library.tuning
         for (most, below), (_, above) in itertools.pairwise(choice.ladder[:3]):
             for rows, expected in ((most, below), (most + 1, above)):
-                x = torch.randn(rows, 256)
-                assert_as_good_as_eager(library(x), layer, [x], "bf16")
+                x = torch.randn(rows, 256).bfloat16()
+                assert_matches(library(x), eager(layer, x))
                 assert torch.cuda.is_available() or launched[-1].endswith(digest_of(expected)[:6])
 
 

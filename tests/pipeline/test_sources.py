@@ -45,8 +45,8 @@ def test_init_on_a_huggingface_folder_builds_and_reads_half_weights_as_fp32(proj
     assert project.cli("init", "my bert", "-o", "recipes/bert.yaml").status == 0
     project.recipe = project.folder / "recipes/bert.yaml"
     ids, mask = torch.tensor([[5, 6, 7], [8, 9, 0]]), torch.tensor([[1, 1, 1], [1, 1, 0]])
-    logits = project.load("autotune=off")(ids, mask)["logits"]
-    torch.testing.assert_close(logits, eager.float()(ids, mask).logits)
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
+    torch.testing.assert_close(project.load("autotune=off")(**inputs)["logits"], eager.float()(**inputs).logits)
 
 
 def test_a_huggingface_config_with_a_checkpoint_or_random_weights(project):

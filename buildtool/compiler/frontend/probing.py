@@ -66,6 +66,9 @@ def _transformers_inputs(kind: Any, config: Any) -> Fields:
         inputs["input_ids"] = _integers(config.get_text_config().vocab_size, "batch", "seq")
         if "attention_mask" in parameters:
             inputs["attention_mask"] = _integers(2, "batch", "seq")
+        # Without these, a model of pairs of texts would take both for the first.
+        if "token_type_ids" in parameters and getattr(config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = _integers(config.type_vocab_size, "batch", "seq")
     if "pixel_values" in parameters:
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
         size = getattr(vision, "image_size", 224)

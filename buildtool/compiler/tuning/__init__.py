@@ -31,31 +31,33 @@ def tune(program: Program, backend: Backend, options: TuneOptions, workshop: Wor
     worthwhile = [
         trial for trial in trials.values() if options.measure and len(trial.candidates) > 1 and _has_work(trial)
     ]
-    best = {}
+    best, ladders = {}, {}
     if worthwhile:
         stopwatch = Stopwatch(backend, options.threads or 0, workshop)
         stopwatch.measure(worthwhile, options.search.budget)
-        best = stopwatch.best
+        best = dict(stopwatch.best)
+        if options.search.budget is None:
+            ladders = _ladders([each for each in wanted.values() if best.keys() >= set(each)], backend, stopwatch)
     best |= _first_choices([trial for trial in trials.values() if trial not in best], backend)
-    ladders = _ladders(list(wanted.values()), best, backend) if options.measure else {}
     choices = tuple(
         Choice(digest, tuple(best[trial] for trial in each), ladders.get(digest, ())) for digest, each in wanted.items()
     )
     return Tuning(tuple(points), choices, options.measure)
 
 
-def _ladders(by_kernel: list[list[Trial]], best: dict[Trial, Configuration], backend: Backend) -> dict[str, Ladder]:
-    """By kernel. A rung that does not compile leaves its sizes to a neighbour."""
-    rungs = [
-        (rows, Variant(trials[0].kernel, trials[0].name, configuration))
-        for trials in by_kernel
-        for rows, configuration in backend.ladder(trials[0].kernel, [(trial.sizes, best[trial]) for trial in trials])
-    ]
-    ladders: dict[str, Ladder] = {}
-    for (rows, variant), refusal in zip(rungs, backend.refusals([variant for _, variant in rungs]), strict=True):
-        if refusal is None:
-            ladders[variant.kernel.digest] = (*ladders.get(variant.kernel.digest, ()), (rows, variant.configuration))
-    return ladders
+def _ladders(by_kernel: list[list[Trial]], backend: Backend, stopwatch: Stopwatch) -> dict[str, Ladder]:
+    """By kernel. Each rung is tried at the timed sizes, and one that fails leaves its rows to a neighbour."""
+    proposed: list[tuple[Ladder, list[Trial]]] = []
+    for trials in by_kernel:
+        kernel, name, warn = trials[0].kernel, trials[0].name, trials[0].warn
+        if ladder := backend.ladder(kernel, [(trial.sizes, stopwatch.best[trial]) for trial in trials]):
+            rungs = list(dict.fromkeys(configuration for _, configuration in ladder))
+            proposed.append((ladder, [Trial(kernel, name, each.sizes, rungs, warn) for each in dict.fromkeys(trials)]))
+    stopwatch.measure([check for _, checks in proposed for check in checks], None)
+    return {
+        checks[0].kernel.digest: tuple(rung for rung in ladder if all(check.passed(rung[1]) for check in checks))
+        for ladder, checks in proposed
+    }
 
 
 def _first_choices(trials: list[Trial], backend: Backend) -> dict[Trial, Configuration]:

@@ -18,6 +18,7 @@ from buildtool.errors import CompileError, Error
 
 _CLEAR_WIN = 0.99  # a candidate must beat the cost model's earlier ones by more than noise
 _SHARE_FOR_COMPILING = 0.7
+_DAMAGED = OSError, ValueError, LookupError, TypeError, AttributeError
 
 
 class Stopwatch:
@@ -27,9 +28,12 @@ class Stopwatch:
 
     def measure(self, trials: Sequence[Trial], budget: float | None) -> None:
         for trial in trials:
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a damaged record is measured again
-                self.best[trial] = trial.candidates[json.loads(self._record(trial).read_text())["best"]]
-        self._count, missing = len(trials), [trial for trial in trials if trial not in self.best]
+            with contextlib.suppress(*_DAMAGED):  # such a record is measured again
+                record = json.loads(self._record(trial).read_text())
+                trial.seconds = {trial.candidates.index(tuple(each.items())): took for each, took in record["seconds"]}
+                self.best[trial] = trial.candidates[record["best"]]
+        missing = [trial for trial in trials if trial not in self.best]
+        self._count = len(self.best) + len(missing)
         if budget is not None:
             self._measure_within(missing, time.monotonic() + budget)
         elif missing:

@@ -37,6 +37,9 @@ class Trial:
     dropped: set[int] = field(default_factory=set)
     is_cut_short: bool = False  # by the budget
 
+    def passed(self, configuration: Configuration) -> bool:
+        return self.candidates.index(configuration) in self.seconds
+
     def drop(self, number: int, reason: str) -> None:
         self.runnables.pop(number, None)
         self.dropped.add(number)
