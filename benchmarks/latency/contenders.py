@@ -96,6 +96,21 @@ class Buildtool:
         return lambda: compiled(*inputs)["output_0"]
 
 
+class Captured(Buildtool):
+    """The same package in the caller's CUDA graph. What this saves is the cost of a call from Python."""
+
+    def load(self, row, folder, model):
+        context, inputs, graph = self.open(row, folder).context(), row.inputs(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = context(*inputs)["output_0"]
+
+        def replay(_alive=(context, inputs)):
+            graph.replay()
+            return output
+
+        return replay
+
+
 class AotInductor:
     """With frozen weights, and on a GPU replayed in a CUDA graph."""
 
@@ -178,6 +193,7 @@ class OpenVino(OnnxRuntime):
 
 CONTENDERS = {
     "buildtool": Buildtool(),
+    "captured": Captured(),
     "dynamic": Buildtool(dynamic=True),
     "untuned": Buildtool(autotune="off"),
     "eager": Eager(),

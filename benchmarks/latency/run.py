@@ -82,7 +82,12 @@ def rows_of(options):
 
 def folder_of(options, name, row):
     label = f"{row.model}-{row.precision}" if name == "dynamic" else row.label
-    return options.folder.resolve() / row.target / label / name
+    return (
+        options.folder.resolve()
+        / row.target
+        / label
+        / {"captured": "buildtool", "openvino": "onnxruntime"}.get(name, name)
+    )
 
 
 @torch.no_grad()
