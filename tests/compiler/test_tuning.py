@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from operators.checking import Function
 
 from buildtool import Error, host
 from buildtool.compiler import driver
@@ -98,6 +99,37 @@ def test_a_gpu_product_has_tiles_for_the_heights_between_the_timed_ones(monkeypa
 
 def test_a_kernel_with_no_working_candidate_fails_the_build(program):
     backend = FaultyBackend(host.resolve_target("cpu"), workshop())
-    backend.faults = ("wrong",) * 99
+    backend.faults = ("broken", "crash", *["broken"] * 99)
     with pytest.raises(Error, match="no configuration of the kernel linear"):
         tune(program, backend, TuneOptions((), True, threads=2), workshop())
+
+
+def test_a_kernel_that_the_reference_cannot_judge_is_left_to_the_gate(caplog):
+    class Overflowing(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) * 200).exp()
+
+    model, x = Overflowing(1500, 300), torch.randn(200, 1500) / 1000
+    with compiled(capture(model, [x]), measure=True) as library:
+        assert_matches(library(x), eager(model, x))
+    assert "left untuned" in caplog.text and "is inf" in caplog.text and "dropped" not in caplog.text
+
+
+def scatters(x, source, rows):
+    places = rows[:, None].expand_as(source)
+    largest = (x * 9).int().scatter_reduce(0, places, (source * 9).int(), "amax")
+    return x.index_add(0, rows, source), (x + 1).scatter_add(0, places, source), largest
+
+
+def test_scatters_are_not_timed(caplog, monkeypatch):
+    inputs = torch.randn(50, 256), torch.randn(160, 256), torch.randint(50, (160,))
+    with compiled(capture(Function(scatters), inputs), "sm_90", measure=torch.cuda.is_available()) as library:
+        assert_matches(library(*inputs), list(scatters(*inputs)))
+    assert "dropped" not in caplog.text and "untuned" not in caplog.text
+    monkeypatch.setattr(GpuBackend, "identity", lambda _: "no GPU")
+    backend, timed = GpuBackend(host.resolve_target("sm_90"), workshop()), []
+    monkeypatch.setattr(measuring.Stopwatch, "measure", lambda _, trials, budget: timed.extend(trials))
+    tune(library.program, backend, TuneOptions((), True), workshop())
+    colliding = [kernel for kernel in library.program.kernel_names if kernel.body.collides]
+    assert colliding and all(len(backend.candidates(kernel, {}, 10)) > 1 for kernel in colliding)
+    assert not any(trial.kernel in colliding for trial in timed)

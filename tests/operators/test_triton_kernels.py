@@ -86,6 +86,26 @@ def test_kernels_take_views_grids_and_helpers(tmp_path, monkeypatch):
     torch.testing.assert_close(found, expected)
 
 
+@triton.jit
+def scaling(x, out, FACTOR: tl.constexpr):
+    at = tl.arange(0, 8)
+    tl.store(out + at, tl.load(x + at) * FACTOR)
+
+
+def test_launches_differ_by_constants_that_python_calls_equal(tmp_path):
+    class Twice(torch.nn.Module):
+        def forward(self, x):
+            results = torch.empty_like(x), torch.empty_like(x)
+            for out, factor in zip(results, (1, 1.0), strict=True):
+                scaling[(1,)](x, out, FACTOR=factor)
+            return results
+
+    x = torch.full([8], 2**24 + 1, dtype=torch.int32)
+    inputs = {"x": ("int32", [8], (0, 9))}
+    with compile_module(Twice(), tmp_path, inputs, {}, target="sm_90").running() as compiled:
+        assert [int(each[0]) for each in compiled(x).values()] == [2**24 + 1, 2**24]
+
+
 def test_only_pointers_that_reach_a_store_count_as_written():
     assert written_parameters(shifted.fn) & {"x", "keep", "out"} == {"out"}
     assert written_parameters(rotate) >= {"first", "second"}

@@ -6,6 +6,7 @@ import itertools
 
 from buildtool.compiler.backends.interface import Backend, Variant
 from buildtool.compiler.ir.index import product
+from buildtool.compiler.ir.kernel import Loop
 from buildtool.compiler.ir.program import Choice, Configuration, Ladder, Program, Tuning
 from buildtool.compiler.options import TuneOptions, Workshop
 from buildtool.compiler.tuning.candidates import Proposer
@@ -29,7 +30,7 @@ def tune(program: Program, backend: Backend, options: TuneOptions, workshop: Wor
     proposer.report_unused()
 
     worthwhile = [
-        trial for trial in trials.values() if options.measure and len(trial.candidates) > 1 and _has_work(trial)
+        trial for trial in trials.values() if options.measure and len(trial.candidates) > 1 and _can_be_timed(trial)
     ]
     best, ladders = {}, {}
     if worthwhile:
@@ -75,6 +76,8 @@ def _first_choices(trials: list[Trial], backend: Backend) -> dict[Trial, Configu
     return best
 
 
-def _has_work(trial: Trial) -> bool:
+def _can_be_timed(trial: Trial) -> bool:
+    if isinstance(trial.kernel.body, Loop) and trial.kernel.body.collides:
+        return False  # a scatter's speed depends on its real indices, and no sample of its points gives its result
     counts = (parameter.elements for parameter in trial.kernel.parameters)
     return product([*counts, *(axis.extent for axis in trial.kernel.body.axes)]).at(trial.sizes) > 0

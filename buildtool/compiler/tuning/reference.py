@@ -30,7 +30,7 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
             values = generator.integers(0 if parameter.dtype == "uint8" else -127, 128, pattern)
         elif not dtypes.is_float(parameter.dtype):
             values = generator.random(pattern) < 0.9
-        elif parameter.written:
+        elif parameter.written and parameter.name not in body.buffers_read:
             values = np.full(pattern, np.nan)
         elif isinstance(body, Contraction) and parameter.name == body.right.buffer:
             values = generator.standard_normal(pattern) / math.sqrt((body.tap.extent * body.depth.extent).at(sizes))

@@ -69,6 +69,11 @@ def _run_in_turn(pending: list[Trial], bench: str, threads: int, deadline: float
             elif "dropped" in message:
                 pending[0].drop(message["dropped"], message["reason"])
                 suspect = None
+            elif "unjudged" in message:
+                pending[0].warn(
+                    f"{pending[0].name}: left untuned, for the accuracy gate to judge, because no candidate matches "
+                    f"the reference on made-up inputs: {message['unjudged']}"
+                )
             elif "seconds" in message:
                 pending[0].seconds, suspect = dict(message["seconds"]), None
                 yield pending.pop(0)
