@@ -22,19 +22,23 @@ _NAMES = ("tile_panels", "block_rows", "block_columns", "block_depth")
 class Costs:
     """In multiply-adds that could have been done meanwhile."""
 
-    level_two_bytes: float = 1 << 20
-    far_left_byte: float = 1.2  # one that arrives from beyond the second cache
-    far_right_byte: float = 1.2
-    near_byte: float = 0.05
-    overflow: float = 0.1  # where one stretch of the depth does not fit that cache
-    restart: float = 8  # of a tile, for the next stretch
-    locating: float = 4  # of a row, for each lane
-    last_task: float = 0  # the share of it for which other threads wait
+    level_two_bytes: float
+    far_left_byte: float  # one that arrives from beyond the second cache
+    far_right_byte: float
+    near_byte: float
+    overflow: float  # where one stretch of the depth does not fit that cache
+    restart: float  # of a tile, for the next stretch
+    locating: float  # of a row, for each lane
+    last_task: float  # the share of it for which other threads wait
+    unfetched_byte: float  # each tile prefetches one panel, so a block of few tiles misses some
+    load: float  # of a vector or a broadcast in a tile
 
 
 def costs_for(target: CpuTarget) -> Costs:
-    """Those for narrower vectors are fitted by benchmarks/costs/fit.py, to Zen 3. The defaults are only reasoned."""
-    return Costs() if target.lanes == 16 else Costs(1 << 19, 0.138, 0.543, 0.05, 0.0365, 16.7, 3.19, 0.539)
+    """Fitted by benchmarks/costs/fit.py: to Zen 4 for AVX-512, and to Zen 3 for narrower vectors."""
+    if target.lanes == 16:
+        return Costs(1 << 20, 0.117, 0.238, 0.0324, 0.0127, 7.2, 4.77, 0.298, 0.106, 0.0824)
+    return Costs(1 << 19, 0.138, 0.543, 0.05, 0.0365, 16.7, 3.19, 0.539, 0, 0.5)
 
 
 class ProductModel:
@@ -66,16 +70,18 @@ class ProductModel:
         """For each multiply-add."""
         width, rows, columns, depth = self._effective(settings)
         height = min(8 if width < 64 and self.lanes == 16 else 6, self.rows)
-        thin_tile = 1 + 0.5 * (width // PANEL + height) / (width // PANEL * height)
+        thin_tile = 1 + costs.load * (width // PANEL + height) / (width // PANEL * height)
         last_tile = 1 + 0.15 * (-self.columns % width) / self.columns
         left_bytes = self.left_bytes / min(self.taps, 4)  # neighbouring windows overlap
         right_stretch = depth * width * self.right_bytes
         left_stays = rows * self.depth * left_bytes + 2 * right_stretch < 0.8 * costs.level_two_bytes
         right_stays = self.depth * self.columns * self.right_bytes < 0.5 * costs.level_two_bytes
+        unfetched = max(1 - -(-rows // height) / (width // PANEL), 0)
         return (
             thin_tile * last_tile * self.left_bytes / 4
             + costs.far_left_byte * left_bytes / (columns if left_stays else width)
             + costs.far_right_byte * self.right_bytes / (self.rows if right_stays else rows)
+            + costs.unfetched_byte * unfetched * self.right_bytes / rows
             + costs.near_byte * self.right_bytes / height
             + costs.overflow * (rows * depth * self.left_bytes + 2 * right_stretch > costs.level_two_bytes)
             + costs.restart / depth
