@@ -7,15 +7,16 @@ import argparse
 import multiprocessing
 import sys
 import tempfile
-import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[1]))
 
 import torch
+from latency.timing import measure
 from models import ARCHITECTURES
 from support.modules import compile_module, request_for
 
@@ -26,6 +27,7 @@ from buildtool.errors import Error
 from buildtool.loader import open_model
 
 DIMS = {"batch": 4, "length": (2, 24)}
+SECONDS = 2
 warnings.simplefilter("ignore")
 
 
@@ -50,12 +52,13 @@ def matches(folder, target, name):
 
 @torch.no_grad()
 def is_faster(folder, name):
-    """Prints a row of Markdown: the best of eight calls at the largest sizes, untuned."""
+    """Prints a row of Markdown: the median times at the largest sizes, untuned."""
     module, inputs, dims = made(name)
     generated = generated_inputs(request_for(inputs, dims).entries[0], {"batch": 4, "length": 24}, 0)
     tensors = {key: to_torch(item.tensor()) for key, item in generated.items()}
     model = open_model(folder / name / "library.so", folder / name / "archive.safetensors", "test")
-    ours, theirs = (min(timeit.repeat(partial(run, **tensors), number=1, repeat=8)) for run in (model, module))
+    calls = {"ours": partial(model, **tensors), "eager": partial(module, **tensors)}
+    ours, theirs = measure(calls, "cpu", SECONDS).values()
     print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.1f} |", flush=True)
     return ours < theirs
 
