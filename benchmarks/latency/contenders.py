@@ -180,13 +180,16 @@ class OpenVino(OnnxRuntime):
         sys.modules["openvino_telemetry"] = None  # which makes OpenVINO use its silent stub
         import openvino
 
+        core = openvino.Core()
+        # Without bf16 instructions it may emulate them, which is far slower than its own fp32.
+        in_bf16 = row.precision == "bf16" and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         settings = {
-            "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[row.precision],
+            "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
             "INFERENCE_NUM_THREADS": row.threads,
             "PERFORMANCE_HINT": "LATENCY",
             "ENABLE_CPU_PINNING": False,  # or it would leave the other contenders one core
         }
-        request = openvino.Core().compile_model(Path(folder, "model.onnx"), "CPU", settings).create_infer_request()
+        request = core.compile_model(Path(folder, "model.onnx"), "CPU", settings).create_infer_request()
         inputs = [x.numpy() for x in row.inputs()]
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
