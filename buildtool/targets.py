@@ -47,8 +47,10 @@ Target = CpuTarget | GpuTarget
 _V2 = ("cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_BF16 = (*_V4, "avx512_bf16", "avx512_vnni")
-_BF16_FLAGS = ("-march=x86-64-v4", "-mavx512bf16", "-mavx512vnni")
+_VNNI = (*_V4, "avx512_vnni")
+_VNNI_FLAGS = ("-march=x86-64-v4", "-mavx512vnni")
+_BF16 = (*_VNNI, "avx512_bf16")
+_BF16_FLAGS = (*_VNNI_FLAGS, "-mavx512bf16")
 _AMX = (*_BF16, "amx_tile", "amx_bf16", "amx_int8")
 _AMX_FLAGS = (*_BF16_FLAGS, "-mamx-tile", "-mamx-bf16", "-mamx-int8")
 
@@ -59,6 +61,7 @@ TARGETS: dict[str, Target] = {
         CpuTarget("x86-64-v2", "x86_64", _V2, ("-march=x86-64-v2",), 4, 16),
         CpuTarget("x86-64-v3", "x86_64", _V3, ("-march=x86-64-v3",), 8, 16),
         CpuTarget("x86-64-v4", "x86_64", _V4, ("-march=x86-64-v4",), 16, 32),
+        CpuTarget("x86-64-v4-vnni", "x86_64", _VNNI, _VNNI_FLAGS, 16, 32, byte_products=True),
         CpuTarget("x86-64-v4-bf16", "x86_64", _BF16, _BF16_FLAGS, 16, 32, True, True),
         CpuTarget("x86-64-v4-amx", "x86_64", _AMX, _AMX_FLAGS, 16, 32, True, True, True),
         CpuTarget("aarch64", "aarch64", ("fp", "asimd"), ("-march=armv8-a", "-DBT_NEON"), 4, 32),
