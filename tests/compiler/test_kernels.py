@@ -185,7 +185,7 @@ def test_gpu_attention_over_many_blocks_of_keys(causal, length):
         assert_as_good_as_eager(library(x), Long(), [x], "bf16")
 
 
-@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4-bf16", "x86-64-v4-amx", "sm_90"])
+@pytest.mark.parametrize("target", [*(name for name in TARGETS if name.startswith("x86")), "sm_90"])
 def test_int8_is_exactly_the_quantised_product_even_at_the_extremes(target):
     layer = perturbed(nn.Linear(1203, 70))
     layer.weight.data[:2] = torch.tensor([[1.0], [-1.0]])  # these would saturate a 16-bit sum of pairs
@@ -198,15 +198,25 @@ def test_int8_is_exactly_the_quantised_product_even_at_the_extremes(target):
         assert "int8" in {buffer.dtype for buffer in library.program.stored}
 
 
-@pytest.mark.parametrize("side", [(27, 30), (13, 14)])
-def test_winograd_matches_eager_where_squares_overhang(side):
+@pytest.mark.parametrize(
+    ("side", "target", "precision"),
+    [
+        ((27, 30), "x86-64-v4", "fp32"),
+        ((27, 30), "x86-64-v3", "fp32"),
+        ((13, 14), "x86-64-v3", "fp32"),
+        ((27, 30), "x86-64-v3", "bf16"),
+        ((13, 14), "x86-64-v3", "amp"),
+        ((27, 30), "x86-64-v3", "fp16"),
+    ],
+)
+def test_winograd_matches_eager_where_squares_overhang(side, target, precision):
     model = perturbed(nn.Sequential(nn.Conv2d(40, 36, 3, padding=1), nn.ReLU(), nn.Conv2d(36, 32, 3, padding=(2, 0))))
     graph = capture(model, [torch.randn(2, 40, *side)], [{0: "batch"}], {"batch": (1, 4)})
-    with compiled(graph) as library:
+    with compiled(graph, runnable(target), precision) as library:
         assert sum("winograd_input" in library.program.kernel_names[k] for k in library.program.kernel_names) == 2
         for batch in (1, 3):
             x = torch.randn(batch, 40, *side)
-            assert_as_good_as_eager(library(x), model, [x], "fp32")
+            assert_as_good_as_eager(library(x), model, [x], precision)
 
 
 @pytest.mark.parametrize("target", [name for name, target in TARGETS.items() if isinstance(target, GpuTarget)])

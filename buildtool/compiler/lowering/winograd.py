@@ -16,7 +16,7 @@ from buildtool.compiler.ir.kernel import Loop, Store, result_slot
 from buildtool.compiler.ir.value import TRUE, Value, axes_of, guarded, inside
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.draft import Nest, contents
-from buildtool.compiler.lowering.products import Operands, contraction, contraction_axes
+from buildtool.compiler.lowering.products import Operands, choose_operands, contraction, contraction_axes
 from buildtool.targets import CpuTarget
 
 Line = Sequence[Value]
@@ -67,11 +67,11 @@ _SCHEMES = (
 
 
 def winograd_scheme(context: Context, node: Node, convolution: Convolution) -> Scheme | None:
-    """Only in float32 on a CPU: narrower operands cannot bear the transforms' rounding."""
+    """Only where a CPU multiplies in float32: narrower operands cannot bear the transforms' rounding."""
     options, (outputs, inputs, *window) = context.options, convolution.weight.shape
     plain = [extent.constant for extent in window] == [3, 3] and convolution.groups == 1
     plain = plain and {*convolution.stride, *convolution.dilation} == {1} and context.is_constant(convolution.weight)
-    wide = context.storage[node.name] == "float32" and node.precision != "amp"
+    wide = node.dtype == choose_operands(context, node, inputs).arithmetic == "float32"
     if not (plain and wide and isinstance(options.target, CpuTarget)) or "winograd" in options.disabled_passes:
         return None
     if min(outputs.bounds[1], inputs.bounds[1]) < _FEWEST_CHANNELS:
@@ -90,7 +90,7 @@ def lower_by_winograd(context: Context, node: Node, convolution: Convolution, sc
     draft, size, side = context.draft, scheme.outputs, scheme.outputs + 2
     outputs, inputs, *_ = convolution.weight.shape
     squares = (node.shape[0], *(ceil_divide(extent, size) for extent in node.shape[2:]))
-    x, (top, left) = context.operand(convolution.x, "float32", 1), convolution.padding
+    x, (top, left) = context.operand(convolution.x, context.storage[node.name], 1), convolution.padding
 
     def loop(step: str, axes: Sequence[Axis], stores: Sequence[Store]) -> None:
         body = Loop(tuple(axis for axis in axes if axis.extent is not ONE), False, tuple(stores))
