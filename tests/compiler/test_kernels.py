@@ -202,6 +202,7 @@ def test_int8_is_exactly_the_quantised_product_even_at_the_extremes(target):
     ("side", "target", "precision"),
     [
         ((27, 30), "x86-64-v4", "fp32"),
+        ((13, 14), "x86-64-v4", "fp32"),
         ((27, 30), "x86-64-v3", "fp32"),
         ((13, 14), "x86-64-v3", "fp32"),
         ((27, 30), "x86-64-v3", "bf16"),
