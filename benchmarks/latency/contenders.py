@@ -13,6 +13,7 @@ import torch
 import buildtool
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MIXED = {"bf16+int8": {"default": "bf16", "overrides": [{"type": "Linear", "use": "int8"}]}}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Buildtool:
     A dynamic build serves all of a model's rows. It is tuned for length 128 and batch 1, and on a GPU a large batch.
     """
 
-    precisions = (*DTYPES, "amp", "int8")
+    precisions = (*DTYPES, "amp", "int8", *MIXED)
 
     def __init__(self, dynamic=False, autotune="default"):
         self.dynamic, self.autotune = dynamic, autotune
@@ -78,7 +79,7 @@ class Buildtool:
             "model": {"python": f"{models.__file__}:make", "args": {"name": row.model}},
             **({"dims": dims} if self.dynamic else {}),
             "inputs": inputs,
-            "precision": row.precision,
+            "precision": MIXED.get(row.precision, row.precision),
             "target": row.target if row.device == "cuda" else {"arch": row.target, "threads": row.threads},
             "autotune": self.autotune,
         }

@@ -5,7 +5,8 @@ import torch
 from buildtool.compiler.frontend.weights import perturb
 
 TEXT = ("minilm", "distilbert", "bert", "gpt2")
-IMAGES = ("resnet50", "vit")
+IMAGES = ("resnet50", "vit", "vit-timm")
+FROM_TIMM = {"resnet50": "resnet50", "vit-timm": "vit_base_patch16_224"}
 VOCABULARY = 30000
 
 
@@ -36,10 +37,10 @@ def make(name):
 
 
 def _network(name):
-    if name == "resnet50":
+    if name in FROM_TIMM:
         import timm
 
-        return timm.create_model("resnet50")
+        return timm.create_model(FROM_TIMM[name])
     import transformers as hf
 
     if name == "vit":

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import math
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ def device_functions():
 
     device = load_module("device_for_the_interpreter", os.path.join(gpu.__path__[0], "device.py"))
     vars(device).update(load=load, widen=widen, narrow=narrow, dot=dot, libdevice=Libdevice())
-    vars(device).update(follow_predecessor=lambda: None, prefetch=lambda *_: None)
+    vars(device).update(follow_predecessor=lambda: None, prefetch=lambda *_: None, exp2=lambda x: tl.exp2(x))
     vars(device).update(across_max=across(np.maximum), across_min=across(np.minimum), across_mul=across(np.multiply))
     return device
 
@@ -101,6 +102,10 @@ def load_module(name, path):
 @functools.cache
 def interpreted(path, name):
     device_functions()
+    if "gluon" in Path(path).read_text():
+        from compiler.gluon import simulated
+
+        return simulated(path, name, device_functions())
     module = load_module(name, path)
     module.bt = device_functions()
     return getattr(module, name)

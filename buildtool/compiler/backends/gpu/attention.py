@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.signature import Matrix
 from buildtool.compiler.backends.gpu.values import power_of_two
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT, Writer, copy_engine_takes
 from buildtool.compiler.ir.index import Axis, Index, as_index, ceil_divide, lies_below, maximum, minimum, unflatten
-from buildtool.compiler.ir.kernel import Attention
+from buildtool.compiler.ir.kernel import Attention, Kernel
 from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.value import (
     TRUE,
@@ -27,6 +28,30 @@ from buildtool.compiler.ir.value import (
 
 def padded(axis: Axis) -> int:
     return max(power_of_two(axis.extent.bounds[1]), SMALLEST_DOT)
+
+
+@dataclass(frozen=True)
+class Box:
+    """A block of an operand as the copy engine loads it, taking the whole buffer for one matrix."""
+
+    matrix: Matrix
+    row: Index  # where the sequence starts
+    column: Index
+
+
+def as_box(kernel: Kernel, operand: Load, sequence: Axis, inner: Axis, height: int) -> Box | None:
+    offset = operand.index[0]
+    stride, start = offset.stride(sequence), offset.split(sequence)[1].split(inner)[1]
+    if not stride or not stride.constant or inner.extent.constant != padded(inner):
+        return None
+    elements = next(each.elements for each in kernel.parameters if each.name == operand.buffer)
+    dtype, box = kernel.dtypes[operand.buffer], (height, padded(inner))
+    name = f"{operand.buffer}_{stride}_{height}_by_{box[1]}"
+    matrix = Matrix(name, operand.buffer, dtype, Index(()), elements // stride, stride, stride, box)
+    fits = lies_below(start % stride + inner.extent - 1, stride) and (elements % stride).constant == 0
+    if stride.constant < 0 or not fits or start.divisor % 16 or box[1] > 256 or not copy_engine_takes(matrix):
+        return None
+    return Box(matrix, start // stride, start % stride) if elements.symbols <= set(kernel.sizes) else None
 
 
 def _without_scale(score: Value) -> tuple[Value, float]:
@@ -51,16 +76,8 @@ class AttentionWriter(Writer):
         self.body, self.height, self.width = body, self.settings["block_rows"], self.settings["block_keys"]
         self.depth_down, self.key_down = Axis("depth_down", body.depth.extent), Axis("key_down", body.key_axis.extent)
         height, width, keys = self.height, self.width, body.key_axis.extent
-        down = ceil_divide(body.row.extent, height)
-        block = Axis("block", body.batch.extent * body.head.extent * down)
-        # Under a causal mask the last rows take longest, so they go first, and for several heads at once if it is long.
-        heads = body.batch.extent * body.head.extent
-        together = math.gcd(heads.divisor, 16) if body.keys_end is not keys and keys.bounds[1] > 1024 else 1
-        group, row_tile, member = unflatten(block, [heads // together, down, as_index(together)])
-        batch, head = unflatten(group * together + member, [body.batch.extent, body.head.extent])
-        first_row = (down - 1 - row_tile) * height
-
-        values.line(f"batch = {index(batch)}", f"head = {index(head)}", f"first_row = {index(first_row)}")
+        block = Axis("block", self._tile_count())
+        end, seen_by_all = self._locate(block)
         values.bind_block(body.row, "first_row", height, "[:, None]")
         values.bind_block(body.depth, "0", padded(body.depth), "[None, :]")
         values.bind_block(self.depth_down, "0", padded(body.depth), "[:, None]")
@@ -72,8 +89,6 @@ class AttentionWriter(Writer):
         values.line(f"total = tl.zeros(({height}, 1), tl.float32)")
         values.line(f"sums = tl.zeros(({height}, {padded(body.column)}), tl.float32)")
 
-        end = minimum(substitute(body.keys_end, {body.row: first_row + height - 1}), keys)
-        seen_by_all = maximum(minimum(substitute(body.keys_end, {body.row: first_row}), keys), 0) // width * width
         if keys.bounds[1] <= width:
             values.line("first_key = 0")
             self._attend(body.score, inside=False)
@@ -93,12 +108,31 @@ class AttentionWriter(Writer):
             result = (
                 f"tl.where(column == 0, largest * {math.log(2) if _without_scale(body.score)[1] else 1.0!r}, total)"
             )
-        values.line(
-            f"result = tl.where(total == 0, 0.0, {result})" if body.variant == "zeros" else f"result = {result}"
-        )
-        values.slots["result"] = "result"
+        self._result(result)
         values.store_all(body.stores, body.axes)
         return block.extent
+
+    def _tile_count(self) -> Index:
+        return self.body.batch.extent * self.body.head.extent * ceil_divide(self.body.row.extent, self.height)
+
+    def _locate(self, tile: Axis) -> tuple[Index, Index]:
+        """Returns where the keys that the tile sees end, and where the whole blocks end that all its rows see."""
+        body, height, keys, index = self.body, self.height, self.body.key_axis.extent, self.values.index
+        heads, down = body.batch.extent * body.head.extent, ceil_divide(body.row.extent, height)
+        # Under a causal mask the last rows take longest, so they go first, and for several heads at once if it is long.
+        together = math.gcd(heads.divisor, 16) if body.keys_end is not keys and keys.bounds[1] > 1024 else 1
+        group, row_tile, member = unflatten(tile, [heads // together, down, as_index(together)])
+        batch, head = unflatten(group * together + member, [body.batch.extent, body.head.extent])
+        first_row = (down - 1 - row_tile) * height
+        self.values.line(f"batch = {index(batch)}", f"head = {index(head)}", f"first_row = {index(first_row)}")
+        first, last = (minimum(substitute(body.keys_end, {body.row: first_row + at}), keys) for at in (0, height - 1))
+        return last, maximum(first, 0) // self.width * self.width
+
+    def _result(self, result: str) -> None:
+        self.values.line(
+            f"result = {f'tl.where(total == 0, 0.0, {result})' if self.body.variant == 'zeros' else result}"
+        )
+        self.values.slots["result"] = "result"
 
     def _loop(self, start: str, end: str) -> AbstractContextManager[None]:
         opening = f"for first_key in range({start}, {end}, {self.width}):"
@@ -143,35 +177,24 @@ class AttentionWriter(Writer):
 
         values.line(f"keys = {keys}", f"attended = {attended}")
         values.line(f"products = bt.dot(queries, keys, tl.zeros(({height}, {width}), tl.float32), {precision})")
+        self._weigh(score, f"tl.broadcast_to({{}}, ({height}, {width}))", hidden_from)
+        values.line(f"sums = bt.dot(bt.narrow(shares, attended.dtype), attended, sums * carried, {precision})")
+
+    def _weigh(self, score: Value, spread: str, hidden_from: str | None = None) -> None:
+        """From the products to their shares. `spread` is the format that gives a value the products' shape."""
+        values, body = self.values, self.body
         values.slots["product"] = "products"
         score, scale = _without_scale(score)
-        scores, mask = f"tl.broadcast_to({values.value(score)}, ({height}, {width}))", values.mask([body.key_axis])
+        scores, mask = spread.format(values.value(score)), values.mask([body.key_axis])
         values.line(f'scores = tl.where({mask}, {scores}, float("-inf"))' if mask else f"scores = {scores}")
         if hidden_from and (causal := self._causal_masks()):
             with values.block([f"if first_key >= {hidden_from}:"], [body.key_axis]):
                 values.line(f'scores = tl.where({" & ".join(map(values.value, causal))}, scores, float("-inf"))')
         values.line(f"shares, carried, largest, total = bt.weigh(scores, largest, total, {float(scale)!r})")
-        values.line(f"sums = bt.dot(bt.narrow(shares, attended.dtype), attended, sums * carried, {precision})")
 
     def _box(self, operand: Load, sequence: Axis, inner: Axis, height: int) -> str | None:
-        """A block of an operand as the copy engine loads it, taking the whole buffer for one matrix."""
-        offset = operand.index[0]
-        stride, start = offset.stride(sequence), offset.split(sequence)[1].split(inner)[1]
-        if (
-            not self.settings["copy_engine"]
-            or not stride
-            or not stride.constant
-            or inner.extent.constant != padded(inner)
-        ):
-            return None
-        elements = next(each.elements for each in self.kernel.parameters if each.name == operand.buffer)
-        dtype, box = self.kernel.dtypes[operand.buffer], (height, padded(inner))
-        name = f"{operand.buffer}_{stride}_{height}_by_{box[1]}"
-        matrix = Matrix(name, operand.buffer, dtype, Index(()), elements // stride, stride, stride, box)
-        fits = lies_below(start % stride + inner.extent - 1, stride) and (elements % stride).constant == 0
-        if stride.constant < 0 or not fits or start.divisor % 16 or box[1] > 256 or not copy_engine_takes(matrix):
-            return None
-        if not elements.symbols <= set(self.kernel.sizes):
-            return None
-        row, column = self.values.index(start // stride), self.values.index(start % stride)
-        return f"{self.takes(matrix)}.load({self.corner(f'{row} + first_{sequence.name}', column)})"
+        box = as_box(self.kernel, operand, sequence, inner, height) if self.settings["copy_engine"] else None
+        return f"{self.takes(box.matrix)}.load({self._corner(box, f'first_{sequence.name}')})" if box else None
+
+    def _corner(self, box: Box, first: str) -> str:
+        return self.corner(f"{self.values.index(box.row)} + {first}", self.values.index(box.column))

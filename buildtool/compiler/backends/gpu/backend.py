@@ -11,7 +11,7 @@ from buildtool.compiler.backends.gpu import configurations, ladder, legality
 from buildtool.compiler.backends.gpu.bench import Driver
 from buildtool.compiler.backends.gpu.compiling import Binary, compile_all, tools_digest
 from buildtool.compiler.backends.gpu.kernels import gather_source, kernel_source
-from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_BYTES, Matrix, Pointer, Size
+from buildtool.compiler.backends.gpu.signature import SCRATCH, Matrix, Pointer, Size
 from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import arguments_structure, launcher, unpacked_sizes
 from buildtool.compiler.ir import dtypes, serialise
@@ -52,7 +52,7 @@ class GpuBackend:
     def why_illegal(self, kernel: Kernel, configuration: Configuration) -> str | None:
         if isinstance(kernel.body, Handwritten):
             return None  # its one configuration is its author's
-        return next(legality.faults(dict(configuration), self._target), None)
+        return next(legality.faults(kernel, dict(configuration), self._target), None)
 
     def refusals(self, variants: Sequence[Variant]) -> list[str | None]:
         return [None if isinstance(result, Binary) else str(result) for result in self._compile(variants)]
@@ -120,8 +120,8 @@ class GpuBackend:
         records = ",\n        ".join(map(_record, binaries.values()))
         code.program_fields = {"gpu_kernel_count": len(binaries), "gpu_gather_kernel": numbers[None]}
         code.program_fields["gpu_kernels"] = f"(const bt_gpu_kernel[]){{{records}}}"
-        if any(SCRATCH in binary.source.arguments for binary in binaries.values()):
-            code.program_fields["gpu_scratch_bytes"] = SCRATCH_BYTES
+        if scratch_bytes := max(binary.source.scratch_bytes for binary in binaries.values()):
+            code.program_fields["gpu_scratch_bytes"] = scratch_bytes
         return code
 
 

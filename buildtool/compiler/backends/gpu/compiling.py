@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool.compiler.backends.gpu.signature import Matrix, Source
+from buildtool.compiler.backends.gpu.signature import Argument, Matrix, Source
 from buildtool.compiler.children import child_command, child_environment
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.options import Workshop
@@ -38,10 +38,8 @@ class Binary:
 
 @functools.cache
 def tools_digest() -> str:
-    here = Path(__file__).parent
-    return digest_of(
-        importlib.metadata.version("triton"), *((here / name).read_bytes() for name in ("device.py", "worker.py"))
-    )
+    files = (Path(__file__).with_name(name) for name in ("device.py", "crew_device.py", "worker.py"))
+    return digest_of(importlib.metadata.version("triton"), *(file.read_bytes() for file in files))
 
 
 def box_columns(matrix: Matrix) -> int:
@@ -83,10 +81,17 @@ def compile_all(sources: Sequence[Source], target: GpuTarget, workshop: Workshop
     return [results[source] for source in sources]
 
 
+def _type_of(argument: Argument, is_gluon: bool) -> str:
+    if not is_gluon or not isinstance(argument, Matrix):
+        return argument.triton_type
+    size = dtypes.BYTES[argument.dtype]
+    return f"{argument.triton_type[:-1]},NVMMASharedLayout({box_columns(argument) * size}, {8 * size})>"
+
+
 def _binary(source: Source, target: GpuTarget, folder: Path, worker: _Worker) -> Binary:
     job = {
         "name": source.name,
-        "signature": {argument.name: argument.triton_type for argument in source.arguments},
+        "signature": {argument.name: _type_of(argument, source.is_gluon) for argument in source.arguments},
         "divisors": [argument.divisor for argument in source.arguments],
         "target": ["hip", target.name, 64] if target.is_amd else ["cuda", target.capability, 32],
         "options": dict(source.options),

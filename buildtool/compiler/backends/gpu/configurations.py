@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 
 from buildtool.compiler.backends.gpu.attention import padded
+from buildtool.compiler.backends.gpu.crew_attention import attention_suits_crews
+from buildtool.compiler.backends.gpu.crews import CREW_ROWS, CREWS
 from buildtool.compiler.backends.gpu.loops import has_rows
 from buildtool.compiler.backends.gpu.product_model import ProductModel
 from buildtool.compiler.backends.gpu.signature import AMD_OPTIONS
@@ -103,8 +105,15 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
         if shared <= target.shared_bytes or (not found and width == SMALLEST_DOT):
             settings = {"block_rows": height, "block_keys": width, "warps": warps, "stages": stages}
             engine = int(engine and target.capability >= 90 and size == 2)
-            found.append(settings | {"copy_engine": engine, "two_loops": int(keys > 256 or engine)})
-    return found[: len(shapes)]
+            found.append(settings | {"copy_engine": engine, "two_loops": int(keys > 256 or engine), "crews": 0})
+    found = found[: len(shapes)]
+    fills_gpu = rows > CREW_ROWS and heads * math.ceil(rows / 128) > target.multiprocessors // 2
+    if fills_gpu and attention_suits_crews(kernel, body, target):
+        settings = {"block_rows": CREWS * CREW_ROWS, "block_keys": 128 if keys > 64 else 64, "warps": 4, "stages": 2}
+        # With narrow heads, a causal mask leaves the crews too much arithmetic for their products.
+        leads = keys > 128 and (depth > 64 or body.keys_end is body.key_axis.extent)
+        found.insert(int(not leads), settings | {"copy_engine": 1, "two_loops": 1, "crews": 1})
+    return found
 
 
 def _reweighings(kernel: Kernel, body: Reweighing, target: GpuTarget) -> list[Settings]:

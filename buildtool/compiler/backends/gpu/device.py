@@ -18,11 +18,11 @@ def follow_predecessor():
 
 
 @triton.jit
-def prefetch(weights, BYTES: tl.constexpr):
+def prefetch(weights, BYTES: tl.constexpr, lanes):
     """The blocks share out fetching a weight into the second-level cache."""
     lines = tl.cast(weights, tl.pointer_type(tl.int8))
     for first in range(tl.program_id(0) * 16384, BYTES, tl.num_programs(0) * 16384):
-        address = lines + tl.minimum(first + tl.arange(0, 128) * 128, BYTES - 1)
+        address = lines + tl.minimum(first + lanes * 128, BYTES - 1)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], tl.int32, False, 1)
 
 
@@ -153,6 +153,14 @@ def across_min(x):
     return tl.reduce(x, 1, minimum, keep_dims=True)
 
 
+@tl.core.builtin
+def exp2(x, _semantic=None):
+    """Gives zero for a result under 1e-38. On NVIDIA's GPUs that is one instruction, where keeping it takes four."""
+    if _semantic.builder.options.backend_name != "cuda":
+        return tl.exp2(x, _semantic=_semantic)
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1, _semantic=_semantic)
+
+
 @triton.jit
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
@@ -164,7 +172,7 @@ def tanh(x):
     square = x * x
     series = tl.fma(tl.fma(square, -0.00571700404, 0.0206505524), square, -0.053743488)
     series = tl.fma(tl.fma(series, square, 0.133314912), square, -0.333332839)
-    large = 1.0 - 2.0 / (tl.exp2(size * (2 * LOG2_E)) + 1.0)
+    large = 1.0 - 2.0 / (exp2(size * (2 * LOG2_E)) + 1.0)
     return tl.where(size < 0.625, x * tl.fma(series, square, 1.0), tl.where(x < 0, -large, large))
 
 
@@ -174,7 +182,7 @@ def gelu(x):
     size = tl.abs(x)
     power = tl.fma(tl.fma(size, -2.27336787e-6, 3.2940429e-5), size, -0.000157159075)
     power = tl.fma(tl.fma(tl.fma(power, size, -0.000202740242), size, 0.00714308555), size, -0.0525466189)
-    tail = tl.exp2(tl.fma(tl.fma(tl.fma(power, size, -0.459193006), size, -1.15110695), size, -1.0))
+    tail = exp2(tl.fma(tl.fma(tl.fma(power, size, -0.459193006), size, -1.15110695), size, -1.0))
     return x * tl.where(x > 0, 1.0 - tail, tail)
 
 
@@ -183,7 +191,7 @@ def gelu_for_halves(x):
     """Within 1e-6, which a 16-bit result cannot tell from exact."""
     size = tl.abs(x)
     power = tl.fma(tl.fma(tl.fma(size, -0.000500255468, 0.00728236057), size, -0.0523432221), size, -0.459414072)
-    tail = tl.exp2(tl.fma(tl.fma(power, size, -1.15105206), size, -1.00000185))
+    tail = exp2(tl.fma(tl.fma(power, size, -1.15105206), size, -1.00000185))
     return x * tl.where(x > 0, 1.0 - tail, tail)
 
 
@@ -196,13 +204,13 @@ def weigh(scores, largest, total, SCALE: tl.constexpr):
     if SCALE == 0:
         now_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
         shift = tl.where(now_largest == float("-inf"), 0.0, now_largest)
-        shares = tl.exp2((scores - shift) * LOG2_E)
-        carried = tl.exp2((largest - shift) * LOG2_E)
+        shares = exp2((scores - shift) * LOG2_E)
+        carried = exp2((largest - shift) * LOG2_E)
     else:
         now_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True) * (SCALE * LOG2_E))
         shift = tl.where(now_largest == float("-inf"), 0.0, now_largest)
-        shares = tl.exp2(tl.fma(scores, SCALE * LOG2_E, -shift))
-        carried = tl.exp2(largest - shift)
+        shares = exp2(tl.fma(scores, SCALE * LOG2_E, -shift))
+        carried = exp2(largest - shift)
     return shares, carried, now_largest, tl.fma(total, carried, tl.sum(shares, 1, keep_dims=True))
 
 

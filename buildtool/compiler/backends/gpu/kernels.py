@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from buildtool.compiler.backends.c_text import size_name
 from buildtool.compiler.backends.gpu.attention import AttentionWriter
+from buildtool.compiler.backends.gpu.crew_attention import CrewAttentionWriter
+from buildtool.compiler.backends.gpu.crew_products import CrewProductWriter
 from buildtool.compiler.backends.gpu.handwritten import HandwrittenWriter
 from buildtool.compiler.backends.gpu.loops import PointwiseWriter, RowWriter, has_rows
 from buildtool.compiler.backends.gpu.products import ProductWriter
 from buildtool.compiler.backends.gpu.reweighing import ReweighingWriter
-from buildtool.compiler.backends.gpu.signature import AMD_OPTIONS, Argument, Pointer, Size, Source, module_text
+from buildtool.compiler.backends.gpu.signature import (
+    AMD_OPTIONS,
+    Argument,
+    Pointer,
+    Size,
+    Source,
+    gluon_module_text,
+    module_text,
+)
 from buildtool.compiler.backends.gpu.values import Values
 from buildtool.compiler.backends.gpu.writer import Writer
 from buildtool.compiler.backends.interface import Variant
@@ -23,12 +33,15 @@ _WRITERS: dict[type, type[Writer]] = {
     Reweighing: ReweighingWriter,
     Handwritten: HandwrittenWriter,
 }
+_CREW_WRITERS: dict[type, type[Writer]] = {Contraction: CrewProductWriter, Attention: CrewAttentionWriter}
 
 
 def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     kernel, settings = variant.kernel, dict(variant.configuration)
     if has_rows(kernel.body):
         writer: Writer = RowWriter(Values(kernel, settings["block_rows"], settings["block_columns"]), settings, target)
+    elif settings.get("crews"):
+        writer = _CREW_WRITERS[type(kernel.body)](Values(kernel), settings, target)
     else:
         writer = _WRITERS.get(type(kernel.body), PointwiseWriter)(Values(kernel), settings, target)
     blocks = writer.write()
@@ -39,11 +52,13 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     )
     name = f"{variant.name}_{digest_of(variant.configuration)[:6]}"
     lines = [f"# {', '.join(f'{key} {value}' for key, value in settings.items())}", *writer.values.scopes[0].lines]
-    text = module_text(name, arguments, lines, kernel.body.source if isinstance(kernel.body, Handwritten) else "")
+    if writer.jobs:
+        text = gluon_module_text(name, arguments, lines, writer.jobs)
+    else:
+        text = module_text(name, arguments, lines, kernel.body.source if isinstance(kernel.body, Handwritten) else "")
     options = tuple((key, value) for key, value in settings.items() if key in AMD_OPTIONS)
-    return Source(
-        name, text, arguments, blocks, settings["warps"], settings.get("stages", 1), writer.starts_early, options
-    )
+    launch = blocks, settings["warps"], settings.get("stages", 1), writer.starts_early
+    return Source(name, text, arguments, *launch, options, bool(writer.jobs), writer.scratch_bytes)
 
 
 def gather_source(rank: int, block: int) -> Source:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from buildtool.compiler.backends.gpu.crew_attention import attention_suits_crews
+from buildtool.compiler.backends.gpu.crew_products import IN_TURNS, SHARING, product_suits_crews
+from buildtool.compiler.backends.gpu.crews import CREW_ROWS, CREWS
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
+from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel
 from buildtool.targets import GpuTarget
 
-_RANGES = {"stages": (1, 8), "splits": (1, 16), "persistent": (0, 4), "copy_engine": (0, 2), "waves_per_eu": (0, 8)}
+_RANGES = {"stages": (1, 8), "splits": (1, 16), "persistent": (0, 4), "copy_engine": (0, 3), "waves_per_eu": (0, 8)}
 _LARGEST_SIDE = 256
 
 
-def faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
+def faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
     if settings["warps"] not in (1, 2, 4, 8, 16):
         yield f"warps is {settings['warps']}, and must be 1, 2, 4, 8 or 16"
     for name, (low, high) in _RANGES.items():
@@ -23,6 +27,29 @@ def faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
         yield f"{target.name} has no copy engine"
     if "stages" in settings:
         yield from _tile_faults(settings, target)
+    if settings.get("crews"):
+        yield from _crew_faults(kernel, settings, target)
+
+
+def _crew_faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
+    body, crews, height = kernel.body, settings["crews"], settings["block_rows"]
+    if isinstance(body, Attention):
+        suits, kinds, heights = attention_suits_crews(kernel, body, target), [1], [CREWS * CREW_ROWS]
+        width = settings["block_keys"]
+    else:
+        suits = isinstance(body, Contraction) and product_suits_crews(kernel, body, target)
+        kinds, width = [SHARING, IN_TURNS], settings.get("block_columns", 0)
+        heights = [rows * (CREWS if crews == SHARING else 1) for rows in (CREW_ROWS, 2 * CREW_ROWS)]
+    if crews not in kinds:
+        yield f"crews is {crews}, and must lie in 0..{kinds[-1]}"
+    elif not suits:
+        yield "crews need sm_90, and 16-bit or 8-bit operands that the copy engine can load"
+    elif (
+        settings["warps"] != 4 or settings["stages"] < 2 or not settings["copy_engine"] or settings.get("splits", 1) > 1
+    ):
+        yield "crews need 4 warps, 2 stages or more and the copy engine, and take no splits"
+    elif height not in heights or width % 64:
+        yield f"these crews need block_rows of {' or '.join(map(str, heights))}, and a width that 64 divides"
 
 
 def _tile_faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:

@@ -7,6 +7,15 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from buildtool.compiler.backends.gpu.crew_products import (
+    IN_TURNS,
+    SHARING,
+    copied_reads,
+    finished_width,
+    pieces_read_ahead,
+    product_suits_crews,
+)
+from buildtool.compiler.backends.gpu.crews import CREWS
 from buildtool.compiler.backends.gpu.products import as_matrix, most_split_tiles
 from buildtool.compiler.backends.gpu.values import power_of_two
 from buildtool.compiler.backends.ranking import Settings, varied_best
@@ -18,12 +27,16 @@ from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
 from buildtool.targets import GpuTarget
 
 _MOST_PREFETCHED_BYTES = 16 << 20
+_CREW_TILES = (
+    *((SHARING, *sides) for sides in ((128, 128), (128, 192), (128, 256), (256, 128), (256, 192))),
+    *((IN_TURNS, 128, width) for width in (64, 128, 192)),
+)
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one multiprocessor. benchmarks/costs/fit.py fits them to an H200's timings."""
+    """In cycles of one multiprocessor. benchmarks/costs/fit.py fits them: the crews' on an H100, others on an H200."""
 
     launch: float = 2110
     arithmetic: float = 1.9
@@ -53,6 +66,18 @@ class Costs:
     joined_result: float = 0.133
     memory_byte: float = 0.000496
     spill: float = 0.481
+    crew_arithmetic: float = 1.81
+    crew_byte: float = 0.0142
+    crew_latency: float = 1310
+    crew_start: float = 751
+    crew_result: float = 0.0712
+    crew_read_result: float = 0.233
+    crew_copied_result: float = 0.0401
+    crew_costly_result: float = 0.117
+    crew_narrow_result: float = 0.0179
+    crew_spill: float = 0.226
+    crew_sharing: float = 0.651  # of a tile's epilogue that is left when both crews work on it
+    crew_memory_byte: float = 0.000458
 
 
 class ProductModel:
@@ -76,6 +101,10 @@ class ProductModel:
             )
         )
         self.copies_left &= body.tap.extent is ONE
+        self.suits_crews = product_suits_crews(kernel, body, target)
+        self.stored_bytes = sum(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
+        self.read_bytes = sum(dtypes.BYTES[kernel.dtypes[load.buffer]] for load in copied_reads(kernel, body))
+        self.is_integer = body.arithmetic == "int8"  # whose products Triton makes at most 224 wide
         self.is_guarded = body.left.guard is not TRUE
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
@@ -97,6 +126,22 @@ class ProductModel:
         for height, width, depth in itertools.product(heights, widths, depths if self.is_wide else depths[-3:]):
             if height * width <= (128 * 128 if self.is_tripled else 128 * 256) and (width != 192 or height >= 64):
                 yield from self._variations({"block_rows": height, "block_columns": width, "block_depth": depth})
+        yield from self._with_crews() if self.suits_crews else ()
+
+    def _with_crews(self) -> Iterator[Settings]:
+        """Each has as many stages as fit."""
+        depth = min(128 // self.size, max(power_of_two(self.depth), 32))
+        engines = (2, 3) if self.read_bytes else (2,)
+        for (crews, height, width), halves, engine in itertools.product(_CREW_TILES, (0, 1), engines):
+            tile = {"block_rows": height, "block_columns": width, "block_depth": depth}
+            piece = crews * height // CREWS * finished_width(halves)
+            ahead = pieces_read_ahead(piece * self.read_bytes * (engine > 2), width // finished_width(halves))
+            room = self.target.shared_bytes - 1024 - CREWS * piece * (self.stored_bytes + ahead * self.read_bytes)
+            stages = min(room // ((height + width) * depth * self.size), 6)
+            fits = stages > 2 and width <= min(self.columns, 192 if self.is_integer else 256)
+            if fits and self._tiles(tile) > crews * self.target.multiprocessors // 2:
+                fixed = {"persistent": 1, "halves": halves, "splits": 1, "prefetch": self.prefetch, "crews": crews}
+                yield tile | {"warps": 4, "stages": stages, "copy_engine": engine} | fixed
 
     def _variations(self, tile: Settings) -> Iterator[Settings]:
         height, width, _ = tile.values()
@@ -118,7 +163,7 @@ class ProductModel:
             ],
         }
         for values in itertools.product(*choices.values()):
-            s = tile | dict(zip(choices, values, strict=True)) | {"prefetch": self.prefetch}
+            s = tile | dict(zip(choices, values, strict=True)) | {"prefetch": self.prefetch, "crews": 0}
             if s["splits"] > 1 and width == 192:
                 continue
             if s["persistent"]:
@@ -140,7 +185,8 @@ class ProductModel:
         result = (
             height * width * self.result_size // (1 + s["halves"]) * (1 + (self.reads_tile and s["persistent"] > 0))
         )
-        return 1024 + (ring + result if s["persistent"] else max(ring, result))
+        scales = 4 * (height + width) * 2 * (self.size == 1)
+        return 1024 + scales + (ring + result if s["persistent"] else max(ring, result))
 
     def _registers(self, s: Settings) -> float:
         """For each thread."""
@@ -153,6 +199,8 @@ class ProductModel:
         return max(min(self.target.shared_bytes // self._shared(s), by_registers), 1)
 
     def cost(self, s: Settings, c: Costs = Costs()) -> float:
+        if s.get("crews"):
+            return self._cost_with_crews(s, c)
         height, width, depth = s["block_rows"], s["block_columns"], s["block_depth"]
         engine, blocks = bool(s["copy_engine"]), self._tiles(s) * s["splits"]
         steps, each = math.ceil(self._steps(s) / s["splits"]), math.ceil(blocks / self.target.multiprocessors)
@@ -180,6 +228,24 @@ class ProductModel:
         rounds = math.ceil(each / together) if each < 3 * together else each / together
         total = rounds * (steps * step + start + result * together**c.overlap)
         return c.launch + _softened_max(total, c.memory_byte * self.bytes)
+
+    def _cost_with_crews(self, s: Settings, c: Costs) -> float:
+        height, width, depth = s["block_rows"], s["block_columns"], s["block_depth"]
+        each = math.ceil(self._tiles(s) / self.target.multiprocessors)
+        product = self._steps(s) * _softened_max(
+            c.crew_arithmetic * height * width * depth / self.rate,
+            c.crew_byte * (height + width) * depth * self.size,
+            c.crew_latency / (s["stages"] - 1),
+        )
+        is_cramped = s["crews"] * height * width > 2 * 128 * 128 and not s["halves"]
+        result = c.crew_result + c.crew_costly_result * self.is_costly + c.crew_narrow_result * s["halves"]
+        read = c.crew_copied_result if s["copy_engine"] > 2 else c.crew_read_result
+        result = (result + (read + c.crew_spill * is_cramped) * self.reads_tile) * height * width
+        if s["crews"] == SHARING:
+            total = each * (product + c.crew_sharing * result)
+        else:
+            total = product + result + (each - 1) * _softened_max(product, (product + result) / 2)
+        return c.launch + _softened_max(c.crew_start + total, c.crew_memory_byte * self.bytes)
 
 
 def _softened_max(*limits: float) -> float:

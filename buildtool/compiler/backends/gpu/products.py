@@ -32,7 +32,7 @@ def most_split_tiles(splits: int, height: int, width: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """Some of a tile's columns, with the variable that holds their sums."""
 
     sums: str
@@ -50,14 +50,7 @@ class ProductWriter(Writer):
     def write(self) -> Index:
         values, index, body = self.values, self.values.index, self.kernel.body
         assert isinstance(body, Contraction)
-        self.body, self.height, self.width = body, self.settings["block_rows"], self.settings["block_columns"]
-        # Triton's blocks are powers of two, but a width such as 192 may divide the work more evenly.
-        first = 1 << self.width.bit_length() - 1
-        self.parts = [_Part("sums", 0, first), _Part("more_sums", first, self.width - first)][
-            : 1 + (first < self.width)
-        ]
-        down, across = ceil_divide(body.row.extent, self.height), ceil_divide(body.column.extent, self.width)
-        tile = Axis("tile", body.group.extent * down * across)
+        tile = self._divide(body)
         resident, splits = self.settings["persistent"] * self.target.multiprocessors, self._splits(tile.extent)
         with ExitStack() as blocks:
             if resident:
@@ -68,25 +61,43 @@ class ProductWriter(Writer):
             else:
                 count = index(splits) if splits.constant else self.takes(Size("splits", splits, 32))
                 values.line(f"tile, split = block // {count}, block % {count}")
-            group, row_tile, column_tile = unflatten(tile, [body.group.extent, down, across])
-            row_tile, column_tile = self._grouped(row_tile, column_tile, down, across)
-            values.line(f"group = {index(group)}", f"first_row = {index(row_tile * self.height)}")
-            values.line(f"first_column = {index(column_tile * self.width)}")
+            self._locate(tile)
             values.bind_block(body.row, "first_row", self.height, "[:, None]")
             self._multiply(None if splits is ONE else count)
             if splits is not ONE:
+                joined = min(tile.extent.bounds[1], most_split_tiles(self.settings["splits"], self.height, self.width))
+                self.scratch_bytes = 4 * (
+                    SCRATCH_COUNTERS + joined * self.settings["splits"] * self.height * self.width
+                )
                 shared = f"{self.takes(SCRATCH)}, {SCRATCH_COUNTERS}, {self.settings['splits']}"
                 values.line(f"sums, is_last = bt.join_splits(sums, tile, split, {count}, {shared})")
                 blocks.enter_context(values.block(["if is_last:"], [body.column]))
             self._finish()
         return minimum(tile.extent, resident) if resident else tile.extent * splits
 
-    def _grouped(self, row: Index, column: Index, down: Index, across: Index) -> tuple[Index, Index]:
+    def _divide(self, body: Contraction) -> Axis:
+        """The axis that counts the tiles."""
+        self.body, self.height, self.width = body, self.settings["block_rows"], self.settings["block_columns"]
+        # Triton's blocks are powers of two, but a width such as 192 may divide the work more evenly.
+        first = 1 << self.width.bit_length() - 1
+        parts = Part("sums", 0, first), Part("more_sums", first, self.width - first)
+        self.parts = [part for part in parts if part.width]
+        self.down, self.across = ceil_divide(body.row.extent, self.height), ceil_divide(body.column.extent, self.width)
+        return Axis("tile", body.group.extent * self.down * self.across)
+
+    def _locate(self, tile: Axis) -> None:
+        values, index = self.values, self.values.index
+        group, row_tile, column_tile = unflatten(tile, [self.body.group.extent, self.down, self.across])
+        row_tile, column_tile = self._grouped(row_tile, column_tile)
+        values.line(f"group = {index(group)}", f"first_row = {index(row_tile * self.height)}")
+        values.line(f"first_column = {index(column_tile * self.width)}")
+
+    def _grouped(self, row: Index, column: Index) -> tuple[Index, Index]:
         """Walks `group_rows` rows of tiles a column at a time, so that neighbouring blocks share both operands."""
         if (count := self.settings["group_rows"]) == 1:
             return row, column
-        first, within = row // count * count, row % count * across + column
-        height = minimum(down - first, count)
+        first, within = row // count * count, row % count * self.across + column
+        height = minimum(self.down - first, count)
         return first + within % height, within // height
 
     def _splits(self, tiles: Index) -> Index:
@@ -124,7 +135,7 @@ class ProductWriter(Writer):
                 precision = self.dot_precision(body.arithmetic)
                 values.line(f"{part.sums} = bt.dot(left, right_for_{part.sums}, {part.sums}, {precision!r})")
 
-    def _right(self, part: _Part, downward: Axis, depth: int) -> str:
+    def _right(self, part: Part, downward: Axis, depth: int) -> str:
         values, body = self.values, self.body
         if matrix := self._matrix(body.right, body.column, body.depth, (part.width, depth)):
             start = f"{values.index(body.tap.index * body.depth.extent)} + first_depth"
@@ -135,7 +146,7 @@ class ProductWriter(Writer):
             return self.tile(operand, (downward, body.column), (depth, part.width))
 
     @contextmanager
-    def _columns(self, part: _Part, name: str) -> Iterator[None]:
+    def _columns(self, part: Part, name: str) -> Iterator[None]:
         values, column = self.values, self.body.column
         with self.rebinding([column]):
             values.bind_block(column, part.start, part.width, "[None, :]", name)
@@ -148,7 +159,7 @@ class ProductWriter(Writer):
         values, body, parts = self.values, self.body, self.parts
         if self.settings["halves"]:
             half = parts[0].width // 2
-            parts = [_Part("first_half", 0, half), _Part("second_half", half, half), *parts[1:]]
+            parts = [Part("first_half", 0, half), Part("second_half", half, half), *parts[1:]]
             values.line("first_half, second_half = bt.halves(sums)")
         for part in parts:
             box, plain = (self.height, part.width), []

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from buildtool.compiler.backends.emitter import indented
 from buildtool.compiler.ir.index import Index
 
 _SHORT_TYPES = {
@@ -94,6 +95,8 @@ class Source:
     stages: int
     starts_early: bool
     options: tuple[tuple[str, int], ...] = ()
+    is_gluon: bool = False
+    scratch_bytes: int = 0  # the most that it uses, at any size
 
 
 def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str], helpers: str = "") -> str:
@@ -102,3 +105,20 @@ def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str], h
     return "\n".join(
         [*imports, *["", helpers] * bool(helpers), "", "", "@triton.jit", header, *(f"    {line}" for line in body), ""]
     )
+
+
+def gluon_module_text(
+    name: str, arguments: Sequence[Argument], body: Sequence[str], jobs: Mapping[str, Sequence[str]]
+) -> str:
+    """Gluon's language goes by Triton's name, since values are spelled alike in both."""
+    names = ", ".join(argument.name for argument in arguments)
+    functions = {
+        f"{job}(arguments, shared, block, crew: tl.constexpr)": [f"{names} = arguments", *lines]
+        for job, lines in jobs.items()
+    }
+    functions[f"{name}({names})"] = [f"arguments = {names}", *body]
+    lines = ["import triton.experimental.gluon.language as tl", "from triton.experimental import gluon", ""]
+    lines += [f"from {__package__} import {module}" for module in ("crew_device as crews", "device as bt")]
+    for header, own in functions.items():
+        lines += ["", "", "@gluon.jit", f"def {header}:", *indented(own)]
+    return "\n".join([*lines, ""])

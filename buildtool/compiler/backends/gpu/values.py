@@ -79,10 +79,13 @@ class Values(Emitter):
     def wide(self, expression: str) -> str:
         return expression if self.bits == 32 else f"tl.cast({expression}, tl.int64)"
 
-    def bind_block(self, axis: Axis, start: str, size: int, shape: str = "", name: str | None = None) -> None:
-        """Gives an axis `size` consecutive positions. `shape` is the subscript that orients them."""
+    def bind_block(
+        self, axis: Axis, start: str, size: int, shape: str = "", name: str | None = None, layout: str = ""
+    ) -> None:
+        """Gives an axis `size` consecutive positions. The subscript `shape` orients them. Gluon needs `layout`."""
         self.names[axis] = name = name or axis.name
-        self.line(f"{name} = {'' if start == '0' else f'{start} + '}{self.wide(f'tl.arange(0, {size})')}{shape}")
+        steps = self.wide(f"tl.arange(0, {size}{layout and f', {layout}'})")
+        self.line(f"{name} = {'' if start == '0' else f'{start} + '}{steps}{shape}")
         self.masks.pop(axis, None)
         if axis.extent.divisor % size or axis.extent.bounds[0] == 0:
             self.masks[axis] = f"{name}_inside"

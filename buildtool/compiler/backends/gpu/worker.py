@@ -26,6 +26,14 @@ def load_kernel(path: str, name: str) -> Any:
     return getattr(module, name)
 
 
+def _source_class(function: Any) -> Any:
+    if not function.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource  # here, so that other kernels need no Gluon
+
+    return GluonASTSource
+
+
 def _compile(job: dict[str, Any]) -> dict[str, Any]:
     hints = {(at,): [["tt.divisibility", divisor]] for at, divisor in enumerate(job["divisors"]) if divisor > 1}
     # Without contraction, a value has the same bits wherever it is recomputed.
@@ -33,7 +41,8 @@ def _compile(job: dict[str, Any]) -> dict[str, Any]:
     target = GPUTarget(*job["target"])
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
-    source = ASTSource(load_kernel(job["path"], job["name"]), job["signature"], attrs=hints)
+    function = load_kernel(job["path"], job["name"])
+    source = _source_class(function)(function, job["signature"], attrs=hints)
     kernel = triton.compile(source, target=target, options=options)
     metadata = kernel.metadata
     if getattr(metadata, "global_scratch_size", 0) or metadata.profile_scratch_size:

@@ -29,14 +29,19 @@ def copy_engine_takes(matrix: Matrix) -> bool:
 
 
 class Writer:
+    lane_layout = ""
+
     def __init__(self, values: Values, settings: Mapping[str, int], target: GpuTarget) -> None:
         self.values, self.kernel, self.settings, self.target = values, values.kernel, settings, target
         self.extra_arguments: list[Argument] = []
+        self.jobs: dict[str, list[str]] = {}  # the functions of a kernel with crews
+        self.scratch_bytes = 0
         self.starts_early = target.capability >= 90
         # No earlier kernel writes a weight, so fetching it need not wait.
         for parameter in self.kernel.parameters if settings.get("prefetch") else ():
             if parameter.constant:
-                values.line(f"bt.prefetch({parameter.name}, {parameter.elements * dtypes.BYTES[parameter.dtype]})")
+                size = parameter.elements * dtypes.BYTES[parameter.dtype]
+                values.line(f"bt.prefetch({parameter.name}, {size}, tl.arange(0, 128{self.lane_layout}))")
         if self.starts_early:
             values.line("bt.follow_predecessor()")
         values.line(f"block = {values.wide('tl.program_id(0)')}")

@@ -1,0 +1,112 @@
+"""The H100's kernels with crews, on a GPU that is said to be so small that each block has many tiles."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from buildtool.compiler import driver
+from buildtool.compiler.backends.gpu.backend import GpuBackend
+from buildtool.compiler.ir.kernel import Loop
+from buildtool.compiler.ir.program import Choice, Tuning
+from buildtool.compiler.options import LowerOptions, Search
+from buildtool.compiler.precision import Precision
+from buildtool.compiler.tuning.candidates import Proposer
+from buildtool.targets import TARGETS
+from compiler.harness import assert_as_good_as_eager, capture, compiled, perturbed, workshop
+
+
+@pytest.fixture
+def insist(monkeypatch):
+    """Gives every product and attention its best candidate with crews, but for the settings that are passed."""
+
+    def on(sizes, **settings):
+        def choose(main, options, tools):
+            backend, chosen = GpuBackend(TARGETS["sm_90"], tools), []
+            for kernel in main.kernel_names:
+                found = backend.candidates(kernel, sizes, 1000)
+                if not isinstance(kernel.body, Loop):
+                    found = [tuple((dict(each) | settings).items()) for each in found if dict(each)["crews"]]
+                assert backend.why_illegal(kernel, found[0]) is None
+                chosen.append(Choice(kernel.digest, (found[0],)))
+            return Tuning((tuple(sizes.items()),), tuple(chosen), False)
+
+        monkeypatch.setitem(TARGETS, "sm_90", replace(TARGETS["sm_90"], multiprocessors=3))
+        monkeypatch.setattr(driver, "autotune", choose)
+
+    return on
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(296, 264)
+
+    def forward(self, x, other):
+        return functional.gelu(self.linear(x)) + other
+
+
+@pytest.mark.parametrize(
+    ("precision", "crews", "rows", "columns", "halves", "copy_engine"),
+    [("bf16", 2, 128, 192, 1, 3), ("fp16", 1, 256, 128, 0, 1), ("int8", 1, 128, 192, 0, 3)],
+)
+def test_products(insist, precision, crews, rows, columns, halves, copy_engine):
+    torch.manual_seed(0)
+    model = perturbed(Layer())
+    graph = capture(model, [torch.randn(5, 296), torch.randn(5, 264)], [{0: "rows"}] * 2, {"rows": (1, 9000)})
+    tile = {"block_rows": rows, "block_columns": columns, "stages": 3}
+    insist({"rows": 9000}, crews=crews, halves=halves, copy_engine=copy_engine, **tile)
+    with compiled(graph, "sm_90", precision) as library:
+        for count in (1, 700):
+            inputs = torch.randn(count, 296), torch.randn(count, 264)
+            assert_as_good_as_eager(library(*inputs), model, inputs, precision)
+
+
+class Attend(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.mask = mask
+
+    def forward(self, x):
+        allowed = x[:, None, None, :, 0, 0, 0] > -1 if self.mask == "padding" else None
+        parts = x.permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(*parts, allowed, is_causal=self.mask == "causal")
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.parametrize(
+    ("mask", "size", "keys", "length"),
+    [(None, 128, 128, None), ("causal", 64, 64, None), ("causal", 32, 128, 320), ("padding", 64, 128, 256)],
+)
+def test_attention(insist, mask, size, keys, length):
+    torch.manual_seed(0)
+    model, dims = Attend(mask), {"batch": (1, 64)} if length else {"batch": (1, 64), "seq": (1, 4096)}
+    graph = capture(model, [torch.randn(2, length or 7, 3, 2, size)], [dict(enumerate(dims))], dims)
+    insist({name: most for name, (_, most) in dims.items()}, block_keys=keys)
+    with compiled(graph, "sm_90", "bf16") as library:
+        for count in [length] if length else (1, 300):
+            x = torch.randn(2, count, 3, 2, size)
+            assert_as_good_as_eager(library(x), model, [x], "bf16")
+        (alone,) = library(x[:1])
+        x[1] = torch.nan  # which the first sample's last block of keys overhangs
+        assert torch.equal(library(x)[0][:1], alone)
+
+
+@pytest.mark.parametrize(
+    ("precision", "given", "reason"),
+    [
+        ("fp32", {"crews": 1}, "crews need sm_90, and 16-bit"),
+        ("bf16", {"crews": 3}, "must lie in 0..2"),
+        ("bf16", {"crews": 2, "stages": 1}, "2 stages or more"),
+        ("bf16", {"crews": 1, "block_rows": 64, "warps": 4, "copy_engine": 1}, "block_rows of 128 or 256"),
+    ],
+)
+def test_crews_that_could_not_work_are_refused(precision, given, reason):
+    graph, _ = capture(nn.Linear(512, 4096), [torch.randn(4096, 512)])
+    program, warnings = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision(precision))).main, []
+    proposer = Proposer(GpuBackend(TARGETS["sm_90"], workshop()), Search(own=(tuple(given.items()),)), warnings.append)
+    for kernel in program.kernel_names:
+        proposer.candidates(kernel, {})
+    assert reason in "".join(warnings)
