@@ -40,28 +40,47 @@ def insist(monkeypatch):
 
 
 class Layer(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.linear = nn.Linear(296, 264)
+        self.linear = nn.Linear(296, width)
 
     def forward(self, x, other):
         return functional.gelu(self.linear(x)) + other
 
 
 @pytest.mark.parametrize(
-    ("precision", "crews", "rows", "columns", "halves", "copy_engine"),
-    [("bf16", 2, 128, 192, 1, 3), ("fp16", 1, 256, 128, 0, 1), ("int8", 1, 128, 192, 0, 3)],
+    ("precision", "width", "crews", "rows", "columns", "halves", "copy_engine"),
+    [
+        ("bf16", 264, 2, 128, 192, 1, 3),
+        ("fp16", 264, 1, 256, 128, 0, 1),
+        ("int8", 264, 1, 128, 192, 0, 3),
+        ("bf16", 261, 2, 128, 192, 0, 2),  # rows that the copy engine cannot store
+        ("bf16", 262, 1, 128, 128, 1, 2),
+    ],
 )
-def test_products(insist, precision, crews, rows, columns, halves, copy_engine):
+def test_products(insist, precision, width, crews, rows, columns, halves, copy_engine):
     torch.manual_seed(0)
-    model = perturbed(Layer())
-    graph = capture(model, [torch.randn(5, 296), torch.randn(5, 264)], [{0: "rows"}] * 2, {"rows": (1, 9000)})
+    model = perturbed(Layer(width))
+    graph = capture(model, [torch.randn(5, 296), torch.randn(5, width)], [{0: "rows"}] * 2, {"rows": (1, 9000)})
     tile = {"block_rows": rows, "block_columns": columns, "stages": 3}
     insist({"rows": 9000}, crews=crews, halves=halves, copy_engine=copy_engine, **tile)
     with compiled(graph, "sm_90", precision) as library:
         for count in (1, 700):
-            inputs = torch.randn(count, 296), torch.randn(count, 264)
+            inputs = torch.randn(count, 296), torch.randn(count, width)
             assert_as_good_as_eager(library(*inputs), model, inputs, precision)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "with_crews"),
+    [(nn.Linear(64, 20001), (1024, 64), {False, True}), (nn.Conv2d(256, 512, 1), (32, 256, 32, 32), {False})],
+    ids=["unaligned", "transposed"],
+)
+def test_crews_do_not_crowd_out_the_rest_where_stores_are_awkward(layer, shape, with_crews):
+    graph, _ = capture(layer, [torch.randn(shape)])
+    program = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision("bf16"))).main
+    (product,) = (kernel for kernel in program.kernel_names if not isinstance(kernel.body, Loop))
+    found = GpuBackend(TARGETS["sm_90"], workshop()).candidates(product, {}, 10)
+    assert {bool(dict(each)["crews"]) for each in found} == with_crews
 
 
 class Attend(nn.Module):
@@ -75,7 +94,7 @@ class Attend(nn.Module):
         return functional.scaled_dot_product_attention(*parts, allowed, is_causal=self.mask == "causal")
 
 
-@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning", "ignore:All-NaN slice:RuntimeWarning")
 @pytest.mark.parametrize(
     ("mask", "size", "keys", "length"),
     [(None, 128, 128, None), ("causal", 64, 64, None), ("causal", 32, 128, 320), ("padding", 64, 128, 256)],

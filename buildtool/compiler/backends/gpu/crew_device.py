@@ -19,10 +19,10 @@ def sums_layout(columns, operand_bits=16):
 
 
 @gluon.constexpr_function
-def rows_layout(columns):
-    """Each thread has eight neighbours in a row."""
-    across = min(columns // 8, 32)
-    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
+def rows_layout(columns, neighbours=8):
+    """Each thread has that many neighbours in a row."""
+    across = min(columns // neighbours, 32)
+    return gl.BlockedLayout([1, neighbours], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -147,9 +147,9 @@ def clear_rows(buffer, first):
 
 
 @gluon.jit
-def in_rows(x, sums):
+def in_layout(x, sums, LAYOUT: gl.constexpr):
     x, _ = gl.broadcast(x, sums)
-    return gl.convert_layout(x, rows_layout(sums.shape[1]))
+    return gl.convert_layout(x, LAYOUT)
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ Triton waits for the tensor cores before other arithmetic, so these are written 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 
 from buildtool.compiler.backends.emitter import Scope
 from buildtool.compiler.backends.gpu.writer import Writer
-from buildtool.compiler.ir.index import Axis
+from buildtool.compiler.ir.index import ONE, Axis
 from buildtool.compiler.ir.kernel import Kernel, Store
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load, Reduce
@@ -26,6 +27,12 @@ _CREW_REGISTERS, _FETCHING_REGISTERS = 232, 40  # for each thread
 def may_have_crews(kernel: Kernel, target: GpuTarget) -> bool:
     plain = all(store.combine == "set" for store in kernel.body.stores) and not any(find(Reduce, kernel.body))
     return plain and target.capability == 90
+
+
+def _stored_at_once(store: Store, column: Axis) -> int:
+    """A thread that held more neighbours than it can store together would scatter each of its warp's stores."""
+    step, start = store.index[0].split(column)
+    return math.gcd(8, start.divisor, column.extent.divisor) if step is ONE else 8
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,12 @@ class CrewWriter(Writer):
         self.jobs[name], self.values.scopes = self.values.scopes[0].lines, outer
 
     @contextmanager
-    def within(self, tile: Tile, layout: str = "sums_layout") -> Iterator[None]:
+    def within(self, tile: Tile, layout: str | None = None) -> Iterator[None]:
+        layout = layout or f"crews.sums_layout({tile.shape[1]})"
         values, wholes = self.values, (self.settings["block_rows"], self.settings.get("block_columns", tile.shape[1]))
         with self.rebinding(tile.axes):
             for side, (axis, turned) in enumerate(zip(tile.axes, ("[:, None]", "[None, :]"), strict=True)):
-                line = f"tl.SliceLayout({1 - side}, crews.{layout}({tile.shape[1]}))"
+                line = f"tl.SliceLayout({1 - side}, {layout})"
                 values.bind_block(axis, tile.starts[side], tile.shape[side], turned, layout=line)
                 if axis.extent.divisor % wholes[side]:  # this part of the block's tile may lie outside altogether
                     values.masks[axis] = f"({axis.name} < {values.index(axis.extent)})"
@@ -72,6 +80,8 @@ class CrewWriter(Writer):
     ) -> None:
         """Stores go through shared memory, since the tensor cores leave a thread only two neighbours in a row."""
         values, by_rows = self.values, {}
+        neighbours = min(_stored_at_once(store, tile.axes[1]) for store in self.kernel.body.stores)
+        layout = f"crews.rows_layout({tile.shape[1]}, {neighbours})"
         with self.within(tile):
             values.scopes[-1].names.update(known.items())
             for store, value in [(store, values.stored(store)) for store in self.kernel.body.stores]:
@@ -81,8 +91,8 @@ class CrewWriter(Writer):
                     values.line(f"crews.store({matrix}, {self.corner(*tile.starts)}, {value}, {sums}, {room})")
                 else:
                     by_rows[store] = values.fresh("stored")
-                    values.line(f"{by_rows[store]} = crews.in_rows({value}, {sums})")
-        with self.within(tile, "rows_layout") if by_rows else nullcontext():
+                    values.line(f"{by_rows[store]} = crews.in_layout({value}, {sums}, {layout})")
+        with self.within(tile, layout) if by_rows else nullcontext():
             for store, value in by_rows.items():
                 mask = values.mask(tile.axes, store.guard) or values.value(store.guard)
                 values.line(f"bt.store({values.address(store.buffer, store.index[0])}, {value}, {mask})")

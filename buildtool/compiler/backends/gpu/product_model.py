@@ -101,7 +101,8 @@ class ProductModel:
             )
         )
         self.copies_left &= body.tap.extent is ONE
-        self.suits_crews = product_suits_crews(kernel, body, target)
+        is_transposed = any(store.index[0].stride(body.column) not in (ONE, None) for store in body.stores)
+        self.suits_crews = product_suits_crews(kernel, body, target) and not is_transposed  # they store along rows
         self.stored_bytes = sum(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
         self.read_bytes = sum(dtypes.BYTES[kernel.dtypes[load.buffer]] for load in copied_reads(kernel, body))
         self.is_integer = body.arithmetic == "int8"  # whose products Triton makes at most 224 wide
@@ -113,7 +114,11 @@ class ProductModel:
         self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_PREFETCHED_BYTES)
 
     def ranked(self, most: int) -> list[Settings]:
-        return varied_best(sorted(self.space(), key=self.cost), most, most // 3)
+        ranked = sorted(self.space(), key=self.cost)
+        if not self.copies_result:  # the crews' costs were not fitted to plain stores, so others get timed too
+            surplus = [settings for settings in ranked if settings["crews"]][max(most // 2, 1) :]
+            ranked = [settings for settings in ranked if settings not in surplus]
+        return varied_best(ranked, most, most // 3)
 
     def space(self) -> Iterator[Settings]:
         def fitting(options: tuple[int, ...], size: int) -> list[int]:
