@@ -3,8 +3,8 @@
     buildtool build benchmarks/costs/shapes.yaml
     python benchmarks/costs/fit.py ~/.cache/buildtool/buildtool-1/tuning .buildtool/shapes*/*/lower*/main.json
 
-Any models built with `autotune: exhaustive` for one target will do. Needs SciPy. Each third of the kernels is judged
-by a fit to the other two; the constants that are printed come from all of them.
+Any models built with `autotune: exhaustive` for one target will do; large.yaml has products large enough for crews.
+Needs SciPy. Each third of the kernels is judged by a fit to the other two; the printed constants come from all of them.
 """
 
 import dataclasses
