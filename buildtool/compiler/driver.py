@@ -39,19 +39,20 @@ class Lowered:
 @deep_recursion()
 def lower(graph: Graph, options: LowerOptions) -> Lowered:
     preparation, entries, flags, watches = Preparation(), [], [], {}
+    on_gpu = not isinstance(options.target, CpuTarget)
     for function in assign_precision(graph, options.precision).functions:
         function = passes.optimise(function, options.disabled_passes)
         context = lower_function(function, options)
         watches[function.name] = context.watches(function)
         preparation.take_from(context)
-        entries.append(schedule.schedule(context.draft, options.disabled_passes, options.target))
+        entries.append(schedule.schedule(context.draft, options.disabled_passes, options.target, on_gpu))
         flags += context.draft.flags
     preparing = schedule.schedule(preparation.draft, frozenset(), options.target)
     packing = digest_of([(launch.kernel.digest, launch.arguments) for launch in preparing.launches])
     name, precision, stored = options.target.name, options.precision.default, tuple(preparation.stored.values())
     main = Program(name, precision, graph.dims, tuple(entries), stored, tuple(flags), packing)
     prepare = Program(name, precision, (), (preparing,), (), (), packing)
-    verify_program(main, isinstance(options.target, CpuTarget))
+    verify_program(main, on_cpu=not on_gpu)
     verify_program(prepare, on_cpu=True)
     if options.folding == "load":
         return Lowered(replace(main, fold=prepare), None, watches)

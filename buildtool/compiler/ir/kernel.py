@@ -11,6 +11,7 @@ from buildtool.compiler.ir.term import Term, find, rewrite
 from buildtool.compiler.ir.value import Load, Reduce, Slot, Value
 
 PANEL = 16  # the columns in each panel of a CPU product's packed right operand
+LONGEST_HELD_ROW = 8192  # that a GPU's block keeps in its registers from one pass to the next
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Function, Region, every_node
@@ -19,7 +20,7 @@ from buildtool.compiler.ir.index import (
     flatten,
     maximum,
 )
-from buildtool.compiler.ir.kernel import PANEL, Attention, Contraction, Kernel, Reweighing, Store, operand_axes
+from buildtool.compiler.ir.kernel import PANEL, Attention, Body, Contraction, Kernel, Reweighing, Store, operand_axes
 from buildtool.compiler.ir.program import Entry, Program
 from buildtool.compiler.ir.term import find, walk
 from buildtool.compiler.ir.value import TRUE, Load
@@ -45,6 +46,13 @@ def verify_function(function: Function) -> None:
             _require((len(element.index), element.dtype) == (rank, dtype), f"{node.name} misreads {element.buffer}")
         _require(not node.operation.free_axes, f"{node.name} ({node.origin.operator}) has an axis without a loop")
         defined[node.name] = len(node.shape), dtypes.computed_as(node.dtype)
+
+
+def verify_written_once(bodies: Iterable[Body], whole: set[str], after: str) -> None:
+    """Fusion takes the one store of such a buffer for all of it, and would lose any other."""
+    writers = Counter(store.buffer for body in bodies for store in body.stores)
+    for name in whole:
+        _require(writers[name] <= 1, f"{name} has several stores after {after}")
 
 
 def verify_program(program: Program, on_cpu: bool) -> None:

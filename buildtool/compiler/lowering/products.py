@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Linear, MatMul, Node
 from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_index, ceil_divide, product, unflatten
-from buildtool.compiler.ir.kernel import PANEL, Contraction, Store, result_slot
+from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, PANEL, Contraction, Store, result_slot
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, cast, guarded, inside, reduce, where
 from buildtool.compiler.lowering import quantised
 from buildtool.compiler.lowering.context import Context
@@ -128,15 +128,35 @@ def summed(
     context.compute(node, Formula(axes, cast(result, node.dtype)), order or range(len(axes)))
 
 
+def _suits_rows(context: Context, linear: Linear) -> bool:
+    """One input row would leave a GPU's tensor cores nearly empty, and a reduction fuses with more of its neighbours.
+
+    A reduction gives each output to one block, so a few very long sums are still left to a product's splits.
+    """
+    target, (columns, depths) = context.options.target, linear.weight.shape
+    if isinstance(target, CpuTarget) or product(linear.x.shape[:-1]) is not ONE:
+        return False
+    return depths.bounds[1] <= LONGEST_HELD_ROW or columns.bounds[0] >= target.multiprocessors
+
+
+def _sum_linear(context: Context, node: Node, linear: Linear) -> None:
+    x, weight, bias = linear.x, linear.weight, linear.bias
+    biased = (lambda *i: bias(i[-1])) if bias else None
+    summed(context, node, weight.shape[1:], lambda *i: x(*i[:-2], i[-1]) * weight(*i[-2:]), biased)
+
+
 def lower_linear(context: Context, node: Node, linear: Linear) -> None:
     x, weight, bias = linear.x, linear.weight, linear.bias
     columns, depths = weight.shape
     if not suits_tiles(context, node, depths):
-        biased = (lambda *i: bias(i[-1])) if bias else None
-        summed(context, node, (depths,), lambda *i: x(*i[:-2], i[-1]) * weight(*i[-2:]), biased)
+        _sum_linear(context, node, linear)
         return
     fits = node.quantised == "fp8" or (node.quantised == "int8" and depths.bounds[1] <= _DEEPEST_FOR_INTEGERS)
     is_quantised = fits and context.is_constant(weight)
+    if not is_quantised and _suits_rows(context, linear):
+        stored = context.operand(weight, choose_operands(context, node, depths).right)
+        _sum_linear(context, node, Linear(x, stored, bias))
+        return
     depths = quantised.padded_depth(depths) if is_quantised else depths
     axes = _, row, column, _, depth = contraction_axes(ONE, product(x.shape[:-1]), columns, ONE, depths)
     leading = unflatten(row, x.shape[:-1])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from buildtool.compiler.ir.program import Entry, Launch
+from buildtool.compiler.ir.verify import verify_written_once
 from buildtool.compiler.lowering.draft import Draft
 from buildtool.compiler.schedule.in_place import write_in_place
 from buildtool.compiler.schedule.inlining import inline_producers
@@ -24,13 +25,21 @@ PASSES: dict[str, Callable[[Draft], None]] = {
     "merge_siblings": merge_siblings,
     "skip_hidden_keys": skip_hidden_keys,
 }
+# These go further, since a launch costs a GPU more than a little repeated work does.
+_ON_A_GPU: dict[str, Callable[[Draft], None]] = {
+    "attach_epilogues": partial(attach_epilogues, to_rows=True),
+    "merge_rows": partial(inline_producers, into_rows=True, into_blocks=True),
+    "merge_siblings": partial(merge_siblings, any_shape=True),
+}
 
 
-def schedule(draft: Draft, disabled: frozenset[str], target: Target) -> Entry:
+def schedule(draft: Draft, disabled: frozenset[str], target: Target, on_gpu: bool = False) -> Entry:
     drop_dead_stores(draft)
-    for name, run in (PASSES | {"pad_strides": partial(pad_strides, target=target)}).items():
+    passes = PASSES | _ON_A_GPU if on_gpu else PASSES
+    for name, run in (passes | {"pad_strides": partial(pad_strides, target=target)}).items():
         if name not in disabled:
             run(draft)
+            verify_written_once([nest.body for nest in draft.nests], draft.whole, name)
     steps = tuple(nest.step or launch_of(draft, nest) for nest in draft.nests)
     names = [port.buffer for port in draft.inputs + draft.outputs]
     names += [name for step in steps if isinstance(step, Launch) for name in step.arguments]

@@ -30,6 +30,7 @@ def write_in_place(draft: Draft) -> None:
             continue
         for nest in span:
             nest.body = rename_buffers(nest.body, names)
+        draft.whole.discard(destination)
         draft.nests = [nest for nest in draft.nests if _copied(draft, nest.body) != (destination, destination)]
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from buildtool.compiler.ir.index import ONE, Axis, Indirect
-from buildtool.compiler.ir.kernel import Body, Loop, enclosing, row_depths
+from buildtool.compiler.ir.index import ONE, Axis, Indirect, product
+from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Body, Loop, enclosing, row_depths
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, find, walk
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Formula, Load, Reduce, inline
@@ -17,10 +17,11 @@ _MOST_REPEATED_OPERATIONS = 8
 _ROW_PASSES = 3  # a norm reads its row for the mean, the variance and the result
 
 
-def inline_producers(draft: Draft, into_rows: bool = False) -> None:
+def inline_producers(draft: Draft, into_rows: bool = False, into_blocks: bool = False) -> None:
     """Works backwards, so that a producer is judged by the kernels that its readers have already become.
 
-    `into_rows` also accepts computing a cheap element once for each pass of a row kernel.
+    `into_rows` also accepts computing a cheap element once for each pass of a row kernel, and `into_blocks` a vector
+    once for each of a GPU's blocks.
     """
     position = {nest: number for number, nest in enumerate(draft.nests)}
     readers: dict[str, dict[Nest, None]] = defaultdict(dict)
@@ -39,7 +40,11 @@ def inline_producers(draft: Draft, into_rows: bool = False) -> None:
         last = max((position[consumer] for consumer in consumers), default=0)
         if any(position[producer] < at <= last for read in formula.buffers_read for at in overwritten[read]):
             continue
-        if (bodies := _inlined(draft, name, formula, consumers, into_rows)) is None:
+        if into_blocks and len(consumers) == 1 and _is_shared_vector(name, formula, consumers[0].body):
+            bodies: list[Body] | None = [inline(consumers[0].body, {name: formula})]
+        else:
+            bodies = _inlined(draft, name, formula, consumers, into_rows)
+        if bodies is None or any(sum(1 for _ in walk(body)) > _LARGEST_BODY for body in bodies):
             continue
         for consumer, body in zip(consumers, bodies, strict=True):
             consumer.body = body
@@ -79,7 +84,7 @@ def _inlined(draft: Draft, name: str, formula: Formula, consumers: list[Nest], i
         )
     else:
         operations = [part.op for part in find(Apply, formula)]
-        cheap = COSTLY.isdisjoint(operations) and len(operations) <= _MOST_REPEATED_OPERATIONS
+        cheap = _are_cheap(operations)
         spreads = all(2 * typical(draft.buffers[read].elements) <= elements for read in formula.buffers_read)
         in_rows = into_rows and len(consumers) == 1 and repeats <= _ROW_PASSES and bool(find(Reduce, consumers[0].body))
         selected = repeats <= 2 and all(load.guard is not TRUE for load, _ in reads)  # one side of a concatenation
@@ -92,8 +97,28 @@ def _inlined(draft: Draft, name: str, formula: Formula, consumers: list[Nest], i
         return None
     bodies = [inline(consumer.body, {name: formula}) for consumer in consumers]
     # A GPU gives each row of a kernel to one block, so its reductions must agree on what a row is.
-    fit = all(sum(1 for _ in walk(body)) <= _LARGEST_BODY and len(row_depths(body)) <= 1 for body in bodies)
-    return bodies if fit else None
+    return bodies if all(len(row_depths(body)) <= 1 for body in bodies) else None
+
+
+def _are_cheap(operations: list[str]) -> bool:
+    return COSTLY.isdisjoint(operations) and len(operations) <= _MOST_REPEATED_OPERATIONS
+
+
+def _is_shared_vector(name: str, formula: Formula, body: Body) -> bool:
+    """Whether every row of the kernel sums over all of it, as a matrix times a normalised vector does."""
+    length = product(formula.shape).constant
+    if not isinstance(body, Loop) or body.collides or length is None or length > LONGEST_HELD_ROW:
+        return False
+    own = find(Reduce, formula)
+    return (
+        _are_cheap([part.op for part in find(Apply, formula) if not part.free_axes.isdisjoint(formula.axes)])
+        and all(not each.free_axes and product(axis.extent for axis in each.axes).bounds[1] <= length for each in own)
+        and row_depths(body) == {len(body.axes)}
+        and all(
+            load.guard is TRUE and load.free_axes.isdisjoint(body.axes) and points(tuple(load.free_axes)) == length
+            for load, _ in _reads(body, name)
+        )
+    )
 
 
 def _reads(body: Body, name: str) -> Iterator[tuple[Load, tuple[Axis, ...]]]:

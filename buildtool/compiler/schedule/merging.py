@@ -1,14 +1,14 @@
-"""Moves a pointwise nest up into an earlier one: as its epilogue, or beside it."""
+"""Moves a nest up into an earlier one: as its epilogue, or beside it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.ir.index import ONE, Axis, Index, unflatten
-from buildtool.compiler.ir.kernel import Body, Loop, Store
+from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, product, unflatten
+from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Body, Loop, Store, row_depths
 from buildtool.compiler.ir.ranges import points
 from buildtool.compiler.ir.term import find, substitute, walk
-from buildtool.compiler.ir.value import TRUE, Load, Reduce, replace_terms
+from buildtool.compiler.ir.value import TRUE, Load, Reduce, inside, replace_terms
 from buildtool.compiler.lowering.draft import Draft, Nest
 
 _LARGEST_BODY = 900  # terms
@@ -16,13 +16,15 @@ _SMALL = 1 << 14  # points: so little work that starting it is most of its cost
 _SIBLING_REACH = 8  # nests
 
 
-def attach_epilogues(draft: Draft) -> None:
+def attach_epilogues(draft: Draft, to_rows: bool = False) -> None:
+    """`to_rows` also lets one row kernel follow another, as quantisation follows a norm."""
     kept: list[Nest] = []
     last_writer: dict[str, int] = {}
     for nest in draft.nests:
         at = max((last_writer.get(name, -1) for name in nest.body.buffers_read), default=-1)
-        stores = _as_epilogue(draft, kept[at].body, nest.body) if at >= 0 and _may_pass(nest, kept[at:]) else None
-        if stores is None or not _absorb(kept[at], nest, stores):
+        moved = _as_further_passes if to_rows and row_depths(nest.body) else _as_epilogue
+        stores = moved(draft, kept[at].body, nest.body) if at >= 0 and _may_pass(nest, kept[at:]) else None
+        if stores is None or not _absorb(kept[at], nest, _followed_by(kept[at].body, stores)):
             at = len(kept)
             kept.append(nest)
         last_writer.update(dict.fromkeys(nest.body.buffers_written, at))
@@ -30,24 +32,58 @@ def attach_epilogues(draft: Draft) -> None:
     drop_dead_stores(draft)
 
 
-def merge_siblings(draft: Draft) -> None:
-    """Small independent nests over the same axes, such as index checks, share a launch."""
+def merge_siblings(draft: Draft, any_shape: bool = False) -> None:
+    """Small independent nests, such as index checks, share a launch. Without `any_shape` their axes must match."""
     kept: list[Nest] = []
     for nest in draft.nests:
-        if not (_is_pointwise(nest.body) and points(nest.body.axes) <= _SMALL and _join_sibling(nest, kept)):
+        if not (points(nest.body.axes) <= _SMALL and _join_sibling(nest, kept, any_shape)):
             kept.append(nest)
     draft.nests = kept
 
 
-def _join_sibling(nest: Nest, earlier: list[Nest]) -> bool:
-    shape = [axis.extent for axis in nest.body.axes]
+def _join_sibling(nest: Nest, earlier: list[Nest], any_shape: bool) -> bool:
     for other in reversed(earlier[-_SIBLING_REACH:]):
         if not _may_pass(nest, [other]) or nest.body.buffers_read & other.body.buffers_written:
             return False
-        if _is_pointwise(other.body) and [axis.extent for axis in other.body.axes] == shape:
-            bindings = {mine: theirs.index for mine, theirs in zip(nest.body.axes, other.body.axes, strict=True)}
-            return _absorb(other, nest, [substitute(store, bindings) for store in nest.body.stores])
+        if _is_pointwise(nest.body) and _is_pointwise(other.body) and _shape(nest.body) == _shape(other.body):
+            return _absorb(other, nest, _followed_by(other.body, _over_axes_of(other.body, nest.body)))
+        if any_shape and (mine := _flat_points(nest.body)) and (theirs := _flat_points(other.body)):
+            position = Axis("position", as_index(max(mine, theirs)))
+            first, second = _flattened(other.body, position), _flattened(nest.body, position)
+            return _absorb(
+                other, nest, Loop((position,), first.collides or second.collides, first.stores + second.stores)
+            )
     return False
+
+
+def _shape(body: Body) -> list[Index]:
+    return [axis.extent for axis in body.axes]
+
+
+def _over_axes_of(host: Body, guest: Body) -> list[Store]:
+    bindings = {mine: theirs.index for mine, theirs in zip(guest.axes, host.axes, strict=True)}
+    return [substitute(store, bindings) for store in guest.stores]
+
+
+def _followed_by(body: Body, stores: Sequence[Store]) -> Body:
+    return body.with_stores((*body.stores, *stores))
+
+
+def _flat_points(body: Body) -> int | None:
+    """How many points a small nest of plain stores has, if that is known."""
+    count = product(_shape(body)).constant
+    plain = isinstance(body, Loop) and all(store.combine == "set" for store in body.stores) and not find(Reduce, body)
+    return count if plain and count and count <= _SMALL else None
+
+
+def _flattened(body: Body, position: Axis) -> Loop:
+    """The points beyond the nest's own repeat its loads, and store nothing."""
+    assert isinstance(body, Loop)
+    shape = _shape(body)
+    bindings = dict(zip(body.axes, unflatten(position.index % product(shape), shape), strict=True))
+    stores = (substitute(store, bindings) for store in body.stores)
+    real = inside(position, product(shape))
+    return Loop((position,), body.collides, tuple(store.with_field("guard", store.guard & real) for store in stores))
 
 
 def drop_dead_stores(draft: Draft) -> None:
@@ -74,8 +110,7 @@ def _may_pass(nest: Nest, others: Sequence[Nest]) -> bool:
     return all(written.isdisjoint(other.body.buffers_read | other.body.buffers_written) for other in others)
 
 
-def _absorb(host: Nest, guest: Nest, stores: Sequence[Store]) -> bool:
-    body = host.body.with_stores((*host.body.stores, *stores))
+def _absorb(host: Nest, guest: Nest, body: Body) -> bool:
     if sum(1 for _ in walk(body)) > _LARGEST_BODY:
         return False
     host.body, host.origins = body, tuple(dict.fromkeys(host.origins + guest.origins))
@@ -101,6 +136,30 @@ def _as_epilogue(draft: Draft, producer: Body, consumer: Body) -> list[Store] | 
             return None
         results[moved] = made[part.buffer].value
     return [replace_terms(substitute(store, bindings), results) for store in consumer.stores]
+
+
+def _as_further_passes(draft: Draft, producer: Body, consumer: Body) -> list[Store] | None:
+    """The consumer's stores over the producer's axes, if both reduce the same short rows."""
+    shape = _shape(producer)
+    if (
+        not all(isinstance(body, Loop) and not body.collides for body in (producer, consumer))
+        or shape != _shape(consumer)
+        or not row_depths(producer) == row_depths(consumer) == {len(shape) - 1}
+        or shape[-1].bounds[1] > LONGEST_HELD_ROW
+    ):
+        return None
+    stores, column = _over_axes_of(producer, consumer), producer.axes[-1]
+    made, results = {store.buffer: store for store in producer.stores}, {}
+    for part in (part for part in find(Load, *stores) if part.buffer in made):
+        along = part.free_axes - set(producer.axes[:-1])
+        places = ({column: axis.index} for axis in along if axis.extent is column.extent)
+        written = (substitute(made[part.buffer], place) for place in places)
+        store = next((store for store in written if draft.offset(store) is draft.offset(part)), None)
+        if store is None or part.buffer not in draft.whole or part.guard is not TRUE:
+            return None
+        results[part] = store.value
+    stores = [replace_terms(store, results) for store in stores]
+    return stores if row_depths(producer.with_stores(tuple(stores))) == row_depths(producer) else None
 
 
 def _dense_order(axes: Sequence[Axis], offset: Index, elements: Index) -> list[Axis] | None:

@@ -9,35 +9,48 @@ from typing import Any
 import numpy as np
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import Axis, product
+from buildtool.compiler.ir.index import ONE, Axis, Index, product
 from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel, Reweighing
 from buildtool.compiler.ir.term import Term, find
-from buildtool.compiler.ir.value import Reduce, Slot, cast
+from buildtool.compiler.ir.value import Apply, Load, Reduce, Slot, cast
 from buildtool.compiler.tuning.evaluation import Evaluator, narrowed, widened
 
 _MOST_POINTS, _MOST_WORK = 96, 1 << 19
+_QUANTISED = "int8", "uint8", "int16"
 
 
 def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
     """Every array's length comes from the one choice of sizes that the kernel's indices will use too."""
     generator = np.random.default_rng(0)
-    body, arrays = kernel.body, {}
+    body, arrays, terms = kernel.body, {}, _terms_summed(kernel)
     for parameter in kernel.parameters:
         count = parameter.elements.at(sizes)
         pattern = min(count, 65521)  # a prime, so that no stride meets the same values again
         values: np.ndarray
-        if parameter.dtype in ("int8", "uint8", "int16"):  # a quantised operand
+        if parameter.dtype in _QUANTISED:
             values = generator.integers(0 if parameter.dtype == "uint8" else -127, 128, pattern)
         elif not dtypes.is_float(parameter.dtype):
             values = generator.random(pattern) < 0.9
         elif parameter.written and parameter.name not in body.buffers_read:
             values = np.full(pattern, np.nan)
-        elif isinstance(body, Contraction) and parameter.name == body.right.buffer:
-            values = generator.standard_normal(pattern) / math.sqrt((body.tap.extent * body.depth.extent).at(sizes))
         else:
-            values = generator.standard_normal(pattern)
+            values = generator.standard_normal(pattern) / math.sqrt(terms.get(parameter.name, ONE).at(sizes) or 1)
         arrays[parameter.name] = np.resize(narrowed(values, parameter.dtype), count)
     return arrays
+
+
+def _terms_summed(kernel: Kernel) -> dict[str, Index]:
+    """By the buffer of each product's matrix. Unless it is scaled down, an epilogue may overflow and the sample not."""
+    body = kernel.body
+    if isinstance(body, Contraction):
+        return {body.right.buffer: body.tap.extent * body.depth.extent}
+    return {
+        factor.buffer: product(axis.extent for axis in part.axes)
+        for part in find(Reduce, body)
+        if part.op == "add" and isinstance(part.body, Apply) and part.body.op == "mul"
+        for factor in part.body.arguments
+        if isinstance(factor, Load) and factor.free_axes > set(part.axes)
+    }
 
 
 class Reference(Evaluator):
@@ -68,6 +81,7 @@ class Reference(Evaluator):
             found = widened(written[name][offsets], self._kernel.dtypes[name]).astype(float)
             finite = np.abs(expected[np.isfinite(expected)].astype(float))
             slack = self._tolerance * (finite.mean() if finite.size else 0)
+            slack = max(slack, self._kernel.dtypes[name] in _QUANTISED)  # a near tie may round either way
             close = np.isclose(found, expected, self._tolerance, slack, equal_nan=True)
             if not close.all():
                 at = int(np.argmin(close))

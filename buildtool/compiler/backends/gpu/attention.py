@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.signature import Matrix
@@ -68,7 +68,10 @@ def _without_scale(score: Value) -> tuple[Value, float]:
 
 
 class AttentionWriter(Writer):
-    """With `two_loops`, the blocks of keys that need no bounds get a loop of their own."""
+    """With `two_loops`, the blocks of keys that need no bounds get a loop of their own.
+
+    With `key_splits`, that many of the GPU's blocks take a tile's blocks of keys in turn.
+    """
 
     def write(self) -> Index:
         values, index, body = self.values, self.values.index, self.kernel.body
@@ -76,8 +79,10 @@ class AttentionWriter(Writer):
         self.body, self.height, self.width = body, self.settings["block_rows"], self.settings["block_keys"]
         self.depth_down, self.key_down = Axis("depth_down", body.depth.extent), Axis("key_down", body.key_axis.extent)
         height, width, keys = self.height, self.width, body.key_axis.extent
-        block = Axis("block", self._tile_count())
-        end, seen_by_all = self._locate(block)
+        tile = Axis("tile", self._tile_count())
+        wanted = self.settings.get("key_splits", 1) if keys.bounds[1] > width else 1
+        splits = self.split_tiles(tile.extent, wanted, height * (padded(body.column) + 4))
+        end, seen_by_all = self._locate(tile)
         values.bind_block(body.row, "first_row", height, "[:, None]")
         values.bind_block(body.depth, "0", padded(body.depth), "[None, :]")
         values.bind_block(self.depth_down, "0", padded(body.depth), "[:, None]")
@@ -103,14 +108,19 @@ class AttentionWriter(Writer):
         else:
             with self._loop("0", index(end)):
                 self._attend(body.score, inside=False)
-        result = "sums * (1.0 / total)"
-        if body.variant == "statistics":
-            result = (
-                f"tl.where(column == 0, largest * {math.log(2) if _without_scale(body.score)[1] else 1.0!r}, total)"
-            )
-        self._result(result)
-        values.store_all(body.stores, body.axes)
-        return block.extent
+        self._finish()
+        return tile.extent * splits
+
+    def _finish(self) -> None:
+        values, body = self.values, self.body
+        unit = math.log(2) if _without_scale(body.score)[1] else 1.0  # of `largest`
+        if self.splits:
+            found = f"sums, largest, total, row < {values.index(body.row.extent)}, {unit!r}"
+            values.line(f"sums, largest, total, is_last = bt.join_keys({found}, {self.joining})")
+        with values.block(["if is_last:"], [body.column]) if self.splits else nullcontext():
+            statistics = f"tl.where(column == 0, largest * {unit!r}, total)"
+            self._result(statistics if body.variant == "statistics" else "sums * (1.0 / total)")
+            values.store_all(body.stores, body.axes)
 
     def _tile_count(self) -> Index:
         return self.body.batch.extent * self.body.head.extent * ceil_divide(self.body.row.extent, self.height)
@@ -135,7 +145,8 @@ class AttentionWriter(Writer):
         self.values.slots["result"] = "result"
 
     def _loop(self, start: str, end: str) -> AbstractContextManager[None]:
-        opening = f"for first_key in range({start}, {end}, {self.width}):"
+        start = f"{start} + split * {self.width}" if self.splits else start
+        opening = f"for first_key in range({start}, {end}, {self.splits and f'{self.splits} * '}{self.width}):"
         return self.values.block(
             [opening, f"    first_key = tl.multiple_of(first_key, {self.width})"], [self.body.key_axis, self.key_down]
         )

@@ -16,13 +16,22 @@ from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
 from buildtool.compiler.backends.ranking import Settings
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, product
-from buildtool.compiler.ir.kernel import Attention, Contraction, Handwritten, Kernel, Loop, Reweighing, row_depth
+from buildtool.compiler.ir.kernel import (
+    LONGEST_HELD_ROW,
+    Attention,
+    Contraction,
+    Handwritten,
+    Kernel,
+    Loop,
+    Reweighing,
+    row_depth,
+)
 from buildtool.compiler.ir.program import Configuration
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
-_WIDEST_ROW = 8192
+_FEWEST_SPLIT_KEYS = 1024  # joining the blocks' shares costs as much as several hundred keys do
 # The settings that no cost model sees, each with its usual value first.
 UNSCORED = {"group_rows": (1, 4, 8), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2), "waves_per_eu": (0, 2)}
 
@@ -64,7 +73,7 @@ def _rows(body: Loop, sizes: Mapping[str, int], target: GpuTarget) -> list[Setti
         product(axis.extent for axis in axes) for axes in (body.axes[depth:], *(part.axes for part in reductions))
     ]
     longest = max(extent.at(sizes) for extent in extents)
-    columns = power_of_two(longest) if longest <= _WIDEST_ROW else 2048
+    columns = power_of_two(longest) if longest <= LONGEST_HELD_ROW else 2048
     along = reductions[0].axes[-1]
     if not any(part.index[0].stride(along) is ONE for part in find(Load, reductions[0])) and rows > 1:
         # Neighbouring rows are neighbours in memory, so a block takes many.
@@ -87,7 +96,7 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
     size, depth, columns = dtypes.BYTES[kernel.dtypes[body.key.buffer]], padded(body.depth), padded(body.column)
     # Rows, keys, warps, stages, and whether the copy engine loads.
     if rows <= 16:
-        shapes = [(16, 128, 4, 2, 0), (16, 256, 8, 2, 0), (16, 64, 4, 3, 0)]
+        shapes = [(16, 128, 4, 3, 0), (16, 128, 4, 2, 0), (16, 64, 4, 3, 0)]
     elif heads * math.ceil(rows / 64) < target.multiprocessors // 2:
         shapes = [(16, 128, 4, 2, 0), (32, 128, 4, 2, 0), (64, 128, 4, 2, 0), (16, 64, 2, 2, 0), (64, 64, 4, 3, 0)]
     elif keys <= 256:
@@ -106,14 +115,23 @@ def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], targe
             settings = {"block_rows": height, "block_keys": width, "warps": warps, "stages": stages}
             engine = int(engine and target.capability >= 90 and size == 2)
             found.append(settings | {"copy_engine": engine, "two_loops": int(keys > 256 or engine), "crews": 0})
-    found = found[: len(shapes)]
+    found = [settings | {"key_splits": 1} for settings in found[: len(shapes)]]
+    found[:0] = [each for settings in found[:2] for each in _with_split_keys(settings, heads, rows, keys, target)]
     fills_gpu = rows > CREW_ROWS and heads * math.ceil(rows / 128) > target.multiprocessors // 2
     if fills_gpu and attention_suits_crews(kernel, body, target):
         settings = {"block_rows": CREWS * CREW_ROWS, "block_keys": 128 if keys > 64 else 64, "warps": 4, "stages": 2}
         # With narrow heads, a causal mask leaves the crews too much arithmetic for their products.
         leads = keys > 128 and (depth > 64 or body.keys_end is body.key_axis.extent)
-        found.insert(int(not leads), settings | {"copy_engine": 1, "two_loops": 1, "crews": 1})
+        found.insert(int(not leads), settings | {"copy_engine": 1, "two_loops": 1, "crews": 1, "key_splits": 1})
     return found
+
+
+def _with_split_keys(settings: Settings, heads: int, rows: int, keys: int, target: GpuTarget) -> list[Settings]:
+    """For few queries of many keys, as in decoding, where a block for each tile would leave most of the GPU idle."""
+    tiles = max(heads * math.ceil(rows / settings["block_rows"]), 1)
+    most = min(2 * target.multiprocessors // tiles, keys // (2 * settings["block_keys"]), 16)
+    is_worthwhile = keys >= _FEWEST_SPLIT_KEYS and not target.is_amd
+    return [settings | {"key_splits": count} for count in (most, most // 2) if is_worthwhile and count > 1]
 
 
 def _reweighings(kernel: Kernel, body: Reweighing, target: GpuTarget) -> list[Settings]:

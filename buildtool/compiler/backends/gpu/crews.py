@@ -50,7 +50,7 @@ class CrewWriter(Writer):
         # Triton gives an unused barrier's memory to a buffer as well, and the barrier then spoils its contents.
         used = set(re.findall(r"\w+", " ".join(line for lines in self.jobs.values() for line in lines)))
         assert used >= set(self.shared)
-        self.values.scopes[0].lines.insert(0, f"shared = [{', '.join(self.shared.values())}]")
+        self.values.early_lines.insert(0, f"shared = [{', '.join(self.shared.values())}]")
         for lines in self.jobs.values():
             lines.insert(0, f"{', '.join(self.shared)}, = shared")
         roles = (*(("work", crew) for crew in range(CREWS)), ("fetch", 0))

@@ -67,6 +67,15 @@ def halves(sums):
 
 
 @triton.jit
+def _arrives_last(counter, COUNT: tl.constexpr):
+    """Says that this block's stores are done. The last to do so leaves the counter at zero again."""
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == COUNT - 1
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
+@triton.jit
 def join_splits(sums, tile, split, splits, scratch, COUNTERS: tl.constexpr, SPLITS: tl.constexpr):
     """The last of a tile's blocks to arrive adds up all their sums, always in the same order."""
     is_last = tl.full((), 1, tl.int1)
@@ -75,15 +84,56 @@ def join_splits(sums, tile, split, splits, scratch, COUNTERS: tl.constexpr, SPLI
         within = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
         places = tl.cast(scratch + COUNTERS, tl.pointer_type(sums.dtype)) + tile * SPLITS * SIZE + within
         tl.store(places + split * SIZE, sums)
-        tl.debug_barrier()
-        is_last = tl.atomic_add(scratch + tile, 1, sem="acq_rel") == SPLITS - 1
+        is_last = _arrives_last(scratch + tile, SPLITS)
         if is_last:
-            tl.store(scratch + tile, 0)
             joined = tl.load(places, cache_modifier=".cg")
             for other in tl.static_range(1, SPLITS):
                 joined += tl.load(places + other * SIZE, cache_modifier=".cg")
             sums = joined
     return sums, is_last
+
+
+@triton.jit
+def join_keys(
+    sums,
+    largest,
+    total,
+    real,
+    UNIT: tl.constexpr,
+    tile,
+    split,
+    splits,
+    scratch,
+    COUNTERS: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    """The same for the online softmax of the `real` rows. UNIT turns `largest` into a natural exponent."""
+    is_last = tl.full((), 1, tl.int1)
+    if splits > 1:
+        COLUMNS: tl.constexpr = sums.shape[1]
+        SIZE: tl.constexpr = sums.shape[0] * (COLUMNS + 4)  # a row ends in its statistics, and stays aligned
+        rows = tl.cast(scratch + COUNTERS, tl.pointer_type(tl.float32)) + tile * SPLITS * SIZE
+        rows += tl.arange(0, sums.shape[0])[:, None] * (COLUMNS + 4)
+        places = rows + tl.arange(0, COLUMNS)[None, :]
+        tl.store(places + split * SIZE, sums, real)
+        tl.store(rows + split * SIZE + COLUMNS, largest, real)
+        tl.store(rows + split * SIZE + COLUMNS + 1, total, real)
+        is_last = _arrives_last(scratch + tile, SPLITS)
+        if is_last:
+            for other in tl.static_range(SPLITS):
+                largest = tl.maximum(largest, _left_by_other(rows + other * SIZE + COLUMNS, real))
+            shift = tl.where(largest == float("-inf"), 0.0, largest)
+            sums, total = tl.zeros_like(sums), tl.zeros_like(total)
+            for other in tl.static_range(SPLITS):
+                carried = exp2((_left_by_other(rows + other * SIZE + COLUMNS, real) - shift) * (UNIT * LOG2_E))
+                total += _left_by_other(rows + other * SIZE + COLUMNS + 1, real) * carried
+                sums += _left_by_other(places + other * SIZE, real) * carried
+    return sums, largest, total, is_last
+
+
+@triton.jit
+def _left_by_other(places, real):
+    return tl.load(places, real, 1.0, cache_modifier=".cg")
 
 
 @triton.jit

@@ -19,11 +19,11 @@ from buildtool.compiler.backends.gpu.signature import (
     gluon_module_text,
     module_text,
 )
-from buildtool.compiler.backends.gpu.values import Values
+from buildtool.compiler.backends.gpu.values import LoopValues, Values
 from buildtool.compiler.backends.gpu.writer import Writer
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.index import ONE, ZERO
-from buildtool.compiler.ir.kernel import Attention, Contraction, Handwritten, Reweighing
+from buildtool.compiler.ir.kernel import Attention, Contraction, Handwritten, Loop, Reweighing
 from buildtool.compiler.toolchain import digest_of
 from buildtool.targets import GpuTarget
 
@@ -39,11 +39,14 @@ _CREW_WRITERS: dict[type, type[Writer]] = {Contraction: CrewProductWriter, Atten
 def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     kernel, settings = variant.kernel, dict(variant.configuration)
     if has_rows(kernel.body):
-        writer: Writer = RowWriter(Values(kernel, settings["block_rows"], settings["block_columns"]), settings, target)
+        values = LoopValues(kernel, settings["block_rows"], settings["block_columns"])
+        writer: Writer = RowWriter(values, settings, target)
+    elif isinstance(kernel.body, Loop):
+        writer = PointwiseWriter(LoopValues(kernel), settings, target)
     elif settings.get("crews"):
         writer = _CREW_WRITERS[type(kernel.body)](Values(kernel), settings, target)
     else:
-        writer = _WRITERS.get(type(kernel.body), PointwiseWriter)(Values(kernel), settings, target)
+        writer = _WRITERS[type(kernel.body)](Values(kernel), settings, target)
     blocks = writer.write()
     arguments = (
         *(Pointer(parameter.name, parameter.dtype, parameter.alignment) for parameter in kernel.parameters),
@@ -51,7 +54,8 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
         *writer.extra_arguments,
     )
     name = f"{variant.name}_{digest_of(variant.configuration)[:6]}"
-    lines = [f"# {', '.join(f'{key} {value}' for key, value in settings.items())}", *writer.values.scopes[0].lines]
+    lines = [f"# {', '.join(f'{key} {value}' for key, value in settings.items())}"]
+    lines += [*writer.values.early_lines, *writer.values.scopes[0].lines]
     if writer.jobs:
         text = gluon_module_text(name, arguments, lines, writer.jobs)
     else:

@@ -11,7 +11,8 @@ from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
 from buildtool.compiler.ir.kernel import Attention, Contraction, Kernel
 from buildtool.targets import GpuTarget
 
-_RANGES = {"stages": (1, 8), "splits": (1, 16), "persistent": (0, 4), "copy_engine": (0, 3), "waves_per_eu": (0, 8)}
+_RANGES = {"stages": (1, 8), "persistent": (0, 4), "copy_engine": (0, 3), "waves_per_eu": (0, 8)}
+_RANGES |= {"splits": (1, 16), "key_splits": (1, 16)}
 _LARGEST_SIDE = 256
 
 
@@ -60,6 +61,8 @@ def _tile_faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str
             yield f"{name} is {size}, and must be a power of two from {SMALLEST_DOT} to {_LARGEST_SIDE}"
     if settings.get("splits", 1) > 1 and (settings["persistent"] or target.is_amd):
         yield "splits needs an NVIDIA GPU, and a kernel that is not persistent"
+    if settings.get("key_splits", 1) > 1 and (settings["crews"] or target.is_amd):
+        yield "key_splits needs an NVIDIA GPU, and a kernel without crews"
     if settings.get("halves") and settings["block_columns"] < 2 * SMALLEST_DOT:
         yield "the tile is too narrow to finish in halves"
     side, pack = settings.get("matrix_instr_nonkdim", 0), settings.get("kpack", 1)

@@ -24,7 +24,8 @@ class PointwiseWriter(Writer):
     def write(self) -> Index:
         body, size = self.kernel.body, self.settings["block"]
         position = Axis("position", product(axis.extent for axis in body.axes))
-        self.values.bind_block(position, f"block * {size}", size)
+        with self.values.early():
+            self.values.bind_block(position, f"block * {size}", size)
         self.values.store_all([substitute(store, _over(position, body.axes)) for store in body.stores], [position])
         return ceil_divide(position.extent, size)
 
@@ -34,7 +35,8 @@ class RowWriter(Writer):
         values, body, size = self.values, self.kernel.body, self.settings["block_rows"]
         outer, inner = body.axes[: row_depth(body)], body.axes[row_depth(body) :]
         position = Axis("position", product(axis.extent for axis in outer))
-        values.bind_block(position, f"block * {size}", size, "[:, None]")
+        with values.early():
+            values.bind_block(position, f"block * {size}", size, "[:, None]")
         stores = [substitute(store, _over(position, outer)) for store in body.stores]
         for reduction in find(Reduce, *stores):
             if reduction.free_axes <= {position}:

@@ -16,7 +16,8 @@ from buildtool.compiler.backends.gpu.crew_products import (
     product_suits_crews,
 )
 from buildtool.compiler.backends.gpu.crews import CREWS
-from buildtool.compiler.backends.gpu.products import as_matrix, most_split_tiles
+from buildtool.compiler.backends.gpu.products import as_matrix
+from buildtool.compiler.backends.gpu.signature import most_split_tiles
 from buildtool.compiler.backends.gpu.values import power_of_two
 from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
@@ -163,7 +164,8 @@ class ProductModel:
                 for count in ((1,) if self.target.is_amd else (1, 2, 3, 4, 6, 8))
                 if count == 1
                 or (
-                    2 * count <= steps and tiles <= min(2 * processors // count, most_split_tiles(count, height, width))
+                    2 * count <= steps
+                    and tiles <= min(2 * processors // count, most_split_tiles(count * height * width))
                 )
             ],
         }

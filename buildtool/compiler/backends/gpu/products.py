@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from buildtool.compiler.backends.gpu.signature import SCRATCH, SCRATCH_COUNTERS, SCRATCH_SUMS, Matrix, Size
+from buildtool.compiler.backends.gpu.signature import Matrix
 from buildtool.compiler.backends.gpu.writer import Writer, copy_engine_takes
-from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, ceil_divide, maximum, minimum, unflatten
+from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, minimum, unflatten
 from buildtool.compiler.ir.kernel import Contraction, Kernel, Store
-from buildtool.compiler.ir.term import substitute
-from buildtool.compiler.ir.value import TRUE, Load
+from buildtool.compiler.ir.term import find, substitute
+from buildtool.compiler.ir.value import TRUE, Load, Slot
+
+_MOST_READ_AHEAD = 64  # elements of a tile, for each thread
 
 
 def as_matrix(kernel: Kernel, access: Load | Store, row: Axis, column: Axis, box: tuple[int, int]) -> Matrix | None:
@@ -25,10 +27,6 @@ def as_matrix(kernel: Kernel, access: Load | Store, row: Axis, column: Axis, box
     name = f"{access.buffer}_{offset.digest[:4]}_{box[0]}_by_{box[1]}"
     matrix = Matrix(name, access.buffer, kernel.dtypes[access.buffer], start, row.extent, columns, stride, box)
     return matrix if copy_engine_takes(matrix) else None
-
-
-def most_split_tiles(splits: int, height: int, width: int) -> int:
-    return min(SCRATCH_SUMS // (splits * height * width), SCRATCH_COUNTERS)
 
 
 @dataclass(frozen=True)
@@ -48,32 +46,28 @@ class ProductWriter(Writer):
     """`copy_engine` is 1 for loads and 2 for stores as well. `splits` blocks share the depth of one tile."""
 
     def write(self) -> Index:
-        values, index, body = self.values, self.values.index, self.kernel.body
+        values, body = self.values, self.kernel.body
         assert isinstance(body, Contraction)
         tile = self._divide(body)
-        resident, splits = self.settings["persistent"] * self.target.multiprocessors, self._splits(tile.extent)
-        with ExitStack() as blocks:
-            if resident:
-                opening = f"for tile in tl.range(block, {index(tile.extent)}, {resident}, flatten=True):"
-                blocks.enter_context(values.block([opening], [tile, *body.axes]))
-            elif splits is ONE:
-                values.line("tile = block")
-            else:
-                count = index(splits) if splits.constant else self.takes(Size("splits", splits, 32))
-                values.line(f"tile, split = block // {count}, block % {count}")
+        if resident := self.settings["persistent"] * self.target.multiprocessors:
+            opening = f"for tile in tl.range(block, {values.index(tile.extent)}, {resident}, flatten=True):"
+            with values.block([opening], [tile, *body.axes]):
+                self._locate(tile)
+                values.bind_block(body.row, "first_row", self.height, "[:, None]")
+                self._multiply()
+                self._finish()
+            return minimum(tile.extent, resident)
+        with values.early():
+            splits = self.split_tiles(tile.extent, self.settings["splits"], self.height * self.width)
             self._locate(tile)
             values.bind_block(body.row, "first_row", self.height, "[:, None]")
-            self._multiply(None if splits is ONE else count)
-            if splits is not ONE:
-                joined = min(tile.extent.bounds[1], most_split_tiles(self.settings["splits"], self.height, self.width))
-                self.scratch_bytes = 4 * (
-                    SCRATCH_COUNTERS + joined * self.settings["splits"] * self.height * self.width
-                )
-                shared = f"{self.takes(SCRATCH)}, {SCRATCH_COUNTERS}, {self.settings['splits']}"
-                values.line(f"sums, is_last = bt.join_splits(sums, tile, split, {count}, {shared})")
-                blocks.enter_context(values.block(["if is_last:"], [body.column]))
+        self._read_ahead_of_product()
+        self._multiply()
+        if self.splits:
+            values.line(f"sums, is_last = bt.join_splits(sums, {self.joining})")
+        with values.block(["if is_last:"], [body.column]) if self.splits else nullcontext():
             self._finish()
-        return minimum(tile.extent, resident) if resident else tile.extent * splits
+        return tile.extent * splits
 
     def _divide(self, body: Contraction) -> Axis:
         """The axis that counts the tiles."""
@@ -100,18 +94,25 @@ class ProductWriter(Writer):
         height = minimum(self.down - first, count)
         return first + within % height, within // height
 
-    def _splits(self, tiles: Index) -> Index:
-        """One, where there are more tiles than the scratch memory holds; the GPU is full by then."""
-        wanted = self.settings["splits"]
-        fits = minimum(as_index(most_split_tiles(wanted, self.height, self.width)) // maximum(tiles, 1), 1)
-        return fits * (wanted - 1) + 1
-
     def _matrix(self, access: Load | Store, row: Axis, column: Axis, box: tuple[int, int]) -> str | None:
         wanted = self.settings["copy_engine"] >= (2 if isinstance(access, Store) else 1)
         matrix = as_matrix(self.kernel, access, row, column, box) if wanted else None
         return self.takes(matrix) if matrix else None
 
-    def _multiply(self, splits: str | None) -> None:
+    def _read_ahead_of_product(self) -> None:
+        """The epilogue's loads would each add their latency to a short kernel. A small tile has registers for them."""
+        values, (part, *others) = self.values, self.parts
+        each_thread = self.height * self.width // (32 * self.settings["warps"])
+        if others or self.settings["halves"] or each_thread > _MOST_READ_AHEAD:
+            return
+        loads = [x for x in find(Load, *self.body.stores) if x.free_axes <= set(self.body.axes) and not find(Slot, x)]
+        for is_early in (True, False):
+            with values.early() if is_early else nullcontext(), self._columns(part, "column"):
+                for load in (load for load in loads if values.needs_only_weights(load) == is_early):
+                    values.line(f"{(name := values.fresh('ahead'))} = {values.read(load)}")
+                    values.read_ahead[load] = name
+
+    def _multiply(self) -> None:
         values, index, body, depth = self.values, self.values.index, self.body, self.settings["block_depth"]
         stretches = ceil_divide(body.depth.extent, depth)
         step = Axis("step", body.tap.extent * stretches)
@@ -120,7 +121,9 @@ class ProductWriter(Writer):
         downward = Axis("depth_down", body.depth.extent)
         left = self._matrix(body.left, body.row, body.depth, (self.height, depth)) if body.tap.extent is ONE else None
         steps, kind = index(step.extent), "int32" if body.arithmetic == "int8" else "float32"
-        limits = f"split * ({steps}) // {splits}, (split + 1) * ({steps}) // {splits}" if splits else steps
+        limits = (
+            f"split * ({steps}) // {self.splits}, (split + 1) * ({steps}) // {self.splits}" if self.splits else steps
+        )
         values.line(*(f"{part.sums} = tl.zeros(({self.height}, {part.width}), tl.{kind})" for part in self.parts))
         with values.block([f"for step in range({limits}):"], [step, body.tap, body.depth, downward]):
             values.line(f"tap = {values.wide(index(tap))}", f"first_depth = {index(stretch * depth)}")

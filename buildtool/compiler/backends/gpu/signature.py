@@ -83,6 +83,11 @@ SCRATCH_COUNTERS, SCRATCH_SUMS = 1024, 1 << 20
 SCRATCH_BYTES = 4 * (SCRATCH_COUNTERS + SCRATCH_SUMS)
 
 
+def most_split_tiles(sums: int) -> int:
+    """`sums` is how many a tile's blocks leave, all together."""
+    return min(SCRATCH_SUMS // sums, SCRATCH_COUNTERS)
+
+
 @dataclass(frozen=True)
 class Source:
     """A kernel in one configuration, ready to compile."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from buildtool.compiler.backends.c_text import size_name
-from buildtool.compiler.backends.emitter import Emitter
+from buildtool.compiler.backends.emitter import Emitter, Scope
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import (
     ZERO,
@@ -69,10 +69,26 @@ class Values(Emitter):
         self.slots: dict[str, str] = {}
         self.masks: dict[Axis, str] = {}  # for the axes whose blocks may overhang
         self.names: dict[Axis, str] = {}  # for those that go by another name for now
+        self.early_lines: list[str] = []  # these may run before the previous kernel ends
+        self.read_ahead: dict[Load, str] = {}
+        self._weights = {parameter.name for parameter in kernel.parameters if parameter.constant}
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
         written = [parameter.dtype for parameter in kernel.parameters if parameter.written]
         self._float32 = _FLOAT32 | {"gelu": "bt.gelu_for_halves" if set(written) <= set(dtypes.HALVES) else "bt.gelu"}
+
+    # ---- before the previous kernel ends ----
+
+    def needs_only_weights(self, term: Term) -> bool:
+        return term.buffers_read <= self._weights
+
+    @contextmanager
+    def early(self) -> Iterator[None]:
+        """What is written here must touch no memory but weights, and use only names that were also made early."""
+        top = self.scopes[0]
+        later, top.lines = top.lines, self.early_lines
+        yield
+        top.lines = later
 
     # ---- axes ----
 
@@ -159,6 +175,8 @@ class Values(Emitter):
 
     def read(self, load: Load) -> str:
         """The load in the dtype that it is stored in."""
+        if load in self.read_ahead:
+            return self.read_ahead[load]
         address, mask = self.address(load.buffer, load.index[0]), self.mask(load.free_axes, load.guard)
         return f"bt.load({address}, {mask})" if mask else f"tl.load({address})"
 
@@ -287,6 +305,15 @@ class Values(Emitter):
                 )
                 continue
             self.line(f"bt.store({address}, {self.stored(store)}, {mask or self.value(TRUE)})")
+
+
+class LoopValues(Values):
+    """Whatever needs only weights is computed early."""
+
+    @contextmanager
+    def hoisted(self, term: Term) -> Iterator[Scope]:
+        with super().hoisted(term) as scope, self.early() if self.needs_only_weights(term) else nullcontext():
+            yield scope
 
 
 def _is_zero(value: Value) -> bool:

@@ -6,10 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from buildtool.compiler.backends.emitter import Scope
-from buildtool.compiler.backends.gpu.signature import Argument, Matrix
+from buildtool.compiler.backends.gpu.signature import (
+    SCRATCH,
+    SCRATCH_COUNTERS,
+    Argument,
+    Matrix,
+    Size,
+    most_split_tiles,
+)
 from buildtool.compiler.backends.gpu.values import Values
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import Axis, Index
+from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, maximum, minimum
 from buildtool.compiler.ir.value import Load
 from buildtool.targets import GpuTarget
 
@@ -36,15 +43,16 @@ class Writer:
         self.extra_arguments: list[Argument] = []
         self.jobs: dict[str, list[str]] = {}  # the functions of a kernel with crews
         self.scratch_bytes = 0
+        self.splits = self.joining = ""  # where blocks share a tile: their count, and the arguments that join them
         self.starts_early = target.capability >= 90
-        # No earlier kernel writes a weight, so fetching it need not wait.
-        for parameter in self.kernel.parameters if settings.get("prefetch") else ():
-            if parameter.constant:
-                size = parameter.elements * dtypes.BYTES[parameter.dtype]
-                values.line(f"bt.prefetch({parameter.name}, {size}, tl.arange(0, 128{self.lane_layout}))")
+        with values.early():
+            for parameter in self.kernel.parameters if settings.get("prefetch") else ():
+                if parameter.constant:
+                    size = parameter.elements * dtypes.BYTES[parameter.dtype]
+                    values.line(f"bt.prefetch({parameter.name}, {size}, tl.arange(0, 128{self.lane_layout}))")
+            values.line(f"block = {values.wide('tl.program_id(0)')}")
         if self.starts_early:
             values.line("bt.follow_predecessor()")
-        values.line(f"block = {values.wide('tl.program_id(0)')}")
 
     def write(self) -> Index:
         """Writes the kernel's body, and returns how many blocks to launch."""
@@ -60,6 +68,22 @@ class Writer:
         if argument not in self.extra_arguments:
             self.extra_arguments.append(argument)
         return argument.name
+
+    def split_tiles(self, tiles: Index, wanted: int, sums: int) -> Index:
+        """Names the block's `tile` and its `split`, and returns how many blocks share a tile, each leaving `sums`.
+
+        That is one where there are more tiles than the scratch memory holds; the GPU is full by then.
+        """
+        most = most_split_tiles(wanted * sums)
+        splits = minimum(as_index(most) // maximum(tiles, 1), 1) * (wanted - 1) + 1
+        if splits is ONE:
+            self.values.line("tile = block")
+            return splits
+        self.splits = self.values.index(splits) if splits.constant else self.takes(Size("splits", splits, 32))
+        self.joining = f"tile, split, {self.splits}, {self.takes(SCRATCH)}, {SCRATCH_COUNTERS}, {wanted}"
+        self.scratch_bytes = 4 * (SCRATCH_COUNTERS + min(tiles.bounds[1], most) * wanted * sums)
+        self.values.line(f"tile, split = block // {self.splits}, block % {self.splits}")
+        return splits
 
     def corner(self, *coordinates: str) -> str:
         """Where a box of the copy engine starts."""
