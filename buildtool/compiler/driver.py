@@ -15,7 +15,7 @@ from buildtool.compiler.folding import add_fold_to_library, fold
 from buildtool.compiler.ir.graph import Graph, Result
 from buildtool.compiler.ir.program import Buffer, Entry, Port, Program, Tuning
 from buildtool.compiler.ir.term import deep_recursion
-from buildtool.compiler.ir.verify import verify_program
+from buildtool.compiler.ir.verify import verify_preparation, verify_program
 from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.options import LowerOptions, TuneOptions, Workshop
 from buildtool.compiler.passes.precision import assign_precision
@@ -53,7 +53,7 @@ def lower(graph: Graph, options: LowerOptions) -> Lowered:
     main = Program(name, precision, graph.dims, tuple(entries), stored, tuple(flags), packing)
     prepare = Program(name, precision, (), (preparing,), (), (), packing)
     verify_program(main, on_cpu=not on_gpu)
-    verify_program(prepare, on_cpu=True)
+    verify_preparation(prepare)
     if options.folding == "load":
         return Lowered(replace(main, fold=prepare), None, watches)
     return Lowered(main, prepare, watches)

@@ -142,3 +142,18 @@ def test_a_bad_index_names_its_input_and_the_next_call_works(target, bad):
         with pytest.raises(Error, match=r"input 'x0'.*out of range.*50.*words"):
             library(ids.index_put((torch.tensor(1), torch.tensor(4)), torch.tensor(bad)), mask)
         assert_matches(library(ids, mask), eager(model, ids, mask))
+
+
+@pytest.mark.parametrize(("target", "folding"), [("cpu", "build"), ("cpu", "load"), ("sm_90", "build")])
+def test_learned_queries_may_attend_to_each_other(target, folding):
+    class Latents(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.latents, self.layer = nn.Parameter(torch.randn(1, 5, 32)), Layer()
+
+        def forward(self, x):
+            return x + self.layer(self.latents, 0)
+
+    model, x = perturbed(Latents()), torch.randn(2, 5, 32)
+    with compiled(capture(model, [x]), target, folding=folding) as library:
+        assert_matches(library(x), eager(model, x))

@@ -40,6 +40,12 @@ def _linear(x, y, axis, n):
     return F.linear(wide, torch.arange(6.0 * n).cos().reshape(n, 6)).relu().flatten(-2)
 
 
+def _one_row(x, y, axis, n):
+    row = x.mean(axis).reshape(1, -1)
+    weight = (torch.arange(1.0, 5 + n)[:, None] + torch.arange(row.shape[1])).cos() / row.shape[1]
+    return F.linear(row * (row.square().mean() + 1).rsqrt(), weight)
+
+
 # Each takes two earlier tensors, an axis of the first, and a number from 1 to 3. All are continuous, so that rounding
 # cannot flip a result, and none lets values grow much.
 STEPS = {
@@ -76,6 +82,7 @@ STEPS = {
     "attention": _attention,
     "convolution": _convolution,
     "linear": _linear,
+    "one row": _one_row,
 }
 
 

@@ -25,3 +25,13 @@ def test_fused_unfused_and_eager_agree(seed):
         with compiled(captured, target, disabled=disabled) as library:
             for inputs in trials:
                 assert_matches(library(*inputs), eager(model, *inputs))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_gpu_agrees_at_static_sizes(seed):
+    """Some of its fusions apply only there."""
+    model = RandomGraph(seed)
+    print(model.shapes, *model.steps, model.returned, sep="\n")
+    inputs = model.inputs({"a": 1 + seed % 4, "b": 7})
+    with compiled(capture(model, inputs), "sm_90") as library:
+        assert_matches(library(*inputs), eager(model, *inputs))

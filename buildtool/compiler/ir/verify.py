@@ -20,7 +20,17 @@ from buildtool.compiler.ir.index import (
     flatten,
     maximum,
 )
-from buildtool.compiler.ir.kernel import PANEL, Attention, Body, Contraction, Kernel, Reweighing, Store, operand_axes
+from buildtool.compiler.ir.kernel import (
+    PANEL,
+    Attention,
+    Body,
+    Contraction,
+    Kernel,
+    Loop,
+    Reweighing,
+    Store,
+    operand_axes,
+)
 from buildtool.compiler.ir.program import Entry, Program
 from buildtool.compiler.ir.term import find, walk
 from buildtool.compiler.ir.value import TRUE, Load
@@ -60,6 +70,12 @@ def verify_program(program: Program, on_cpu: bool) -> None:
         _verify_kernel(kernel, name, on_cpu)
     for entry in program.entries:
         _verify_entry(entry, program)
+
+
+def verify_preparation(program: Program) -> None:
+    verify_program(program, on_cpu=True)
+    for kernel, name in program.kernel_names.items():
+        _require(isinstance(kernel.body, Loop), f"{name} would be folded, but needs a configuration")
 
 
 def _verify_entry(entry: Entry, program: Program) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from buildtool.compiler.ir.graph import EFFECTS, Function, Node, Source, Variable, every_node
+from buildtool.compiler.ir.graph import EFFECTS, Attend, Function, Node, Reweigh, Source, Variable, every_node
 from buildtool.compiler.ir.value import Formula, inline
 
 
@@ -24,11 +24,11 @@ def readers_of(function: Function) -> dict[str, list[Node | None]]:
 
 
 def constant_nodes(function: Function) -> set[str]:
-    """The nodes that depend on nothing but weights."""
+    """The nodes that depend on nothing but weights. Attention stays in each call, since only loops can be folded."""
     constant: set[str] = set()
     for node in every_node(function.nodes):
         operation = node.operation
-        if isinstance(operation, (*EFFECTS, Variable)):
+        if isinstance(operation, (*EFFECTS, Variable, Attend, Reweigh)):
             continue
         if isinstance(operation, Source):
             if operation.role in ("parameter", "constant"):
