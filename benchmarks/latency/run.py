@@ -22,7 +22,7 @@ from pathlib import Path
 import models
 import torch
 from contenders import CONTENDERS, Buildtool, Row
-from timing import measure, relative_error
+from timing import measure, relative_error, replayed
 
 
 def build(name, row, folder):
@@ -114,6 +114,8 @@ def main():
     torch.set_num_threads(options.threads)
     torch.backends.cudnn.allow_tf32 = False
     make = functools.lru_cache(1)(models.make)
+    if options.device == "cuda":  # a process's first graph takes memory, which is not the first contender's
+        replayed(torch.zeros(1, device="cuda").neg_)()
     for row in [] if options.build_only else rows:
         model = make(row.model).to(row.device)
         expected = model(*row.inputs())
