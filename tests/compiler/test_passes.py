@@ -157,3 +157,18 @@ def test_learned_queries_may_attend_to_each_other(target, folding):
     model, x = perturbed(Latents()), torch.randn(2, 5, 32)
     with compiled(capture(model, [x]), target, folding=folding) as library:
         assert_matches(library(x), eager(model, x))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_an_epilogue_takes_its_products_result_at_sizes_that_simplify_in_steps(target):
+    class Outer(nn.Module):
+        def forward(self, x):
+            rows = functional.pad(torch.cat([x, -x]), (1, 1))
+            products = rows.mT @ rows.tanh()
+            return products + 1, products.flip(0).sum(0)
+
+    with compiled(
+        capture(Outer(), [torch.randn(3, 2, 5)], [{0: "b", 2: "a"}], {"a": (1, 40), "b": (1, 70)}), target
+    ) as library:
+        x = torch.randn(4, 2, 9)
+        assert_matches(library(x), eager(Outer(), x))

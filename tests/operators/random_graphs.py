@@ -35,6 +35,11 @@ def _convolution(x, y, axis, n):
     return F.conv1d(x.reshape(-1, 1, x.shape[-1]), weight, stride=n, padding=2)
 
 
+def _product(x, y, axis, n):
+    rows = x if x.dim() > 1 else x[None]
+    return rows.mT @ rows.tanh() / rows.shape[-2]
+
+
 def _linear(x, y, axis, n):
     wide = x.unsqueeze(-1) * torch.linspace(-1, 1, 6)
     return F.linear(wide, torch.arange(6.0 * n).cos().reshape(n, 6)).relu().flatten(-2)
@@ -77,7 +82,7 @@ STEPS = {
     "gather": lambda x, y, axis, n: x.index_select(axis, _positions(x, axis, n)),
     "scatter": lambda x, y, axis, n: x.index_add(axis, _positions(x, axis, 0) // n, x.tanh()),
     "pool": lambda x, y, axis, n: F.max_pool2d(x.reshape(1, -1, x.shape[-1]), 4, min(n, 2), 2),
-    "product": lambda x, y, axis, n: (x.unsqueeze(0).mT @ x.unsqueeze(0).tanh()).squeeze(0) / x.unsqueeze(0).shape[-2],
+    "product": _product,
     "in place": _changed_in_place,
     "attention": _attention,
     "convolution": _convolution,

@@ -117,9 +117,17 @@ def find(kind: type[T], *roots: Term) -> list[T]:
     return [term for term in walk(*roots) if isinstance(term, kind)]
 
 
-def rewrite(root: T, replace: Mapper, within: Callable[[Term], object] = lambda term: True) -> T:
-    """Rebuilds `root` from the leaves up, passing each term to `replace`. Skips the terms that `within` rejects."""
-    done: dict[Term, Any] = {}
+def rewrite(
+    root: T,
+    replace: Mapper,
+    within: Callable[[Term], object] = lambda term: True,
+    known: Mapping[Any, Term] | None = None,
+) -> T:
+    """Rebuilds `root` from the leaves up, passing each term to `replace`.
+
+    Skips the terms that `within` rejects, and takes the results for those in `known` from there.
+    """
+    done: dict[Term, Any] = dict(known or {})
 
     def visit(term: Term) -> Any:
         if term not in done:

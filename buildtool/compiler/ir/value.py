@@ -477,4 +477,5 @@ def inline(term: T, formulas: Mapping[str, Formula]) -> T:
 
 
 def replace_terms(term: T, replacements: Mapping[Any, Term]) -> T:
-    return rewrite(term, lambda part: replacements.get(part, part))
+    """A part is matched before it is rebuilt too, since rebuilding may simplify it further."""
+    return rewrite(term, lambda part: replacements.get(part, part), known=replacements)

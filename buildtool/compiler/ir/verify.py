@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Function, Region, every_node
@@ -58,8 +58,11 @@ def verify_function(function: Function) -> None:
         defined[node.name] = len(node.shape), dtypes.computed_as(node.dtype)
 
 
-def verify_written_once(bodies: Iterable[Body], whole: set[str], after: str) -> None:
+def verify_written_once(bodies: Sequence[Body], whole: set[str], after: str) -> None:
     """Fusion takes the one store of such a buffer for all of it, and would lose any other."""
+    for body in bodies:
+        own = sorted(body.buffers_read & body.buffers_written & whole)
+        _require(not own, f"a kernel reads its own {', '.join(own)} after {after}")
     writers = Counter(store.buffer for body in bodies for store in body.stores)
     for name in whole:
         _require(writers[name] <= 1, f"{name} has several stores after {after}")
