@@ -14,6 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from buildtool.compiler.backends.gpu.ptx import safe_to_assemble
+
 _PARAMETER = re.compile(r"\.param\s+(?:\.align \d+ )?\.[a-z](\d+)[^,\[]*?_param_\d+(?:\[(\d+)\])?")
 _AMD_ARGUMENT = re.compile(r"\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)")
 
@@ -32,6 +34,14 @@ def _source_class(function: Any) -> Any:
     from triton.experimental.gluon._runtime import GluonASTSource  # here, so that other kernels need no Gluon
 
     return GluonASTSource
+
+
+def _rewrite_ptx(backend: Any = None, stages: dict[str, Any] | None = None, *_: Any) -> tuple[str, str]:
+    """Triton's hook for changing its stages. Called with no arguments, it gives a key for Triton's cache."""
+    if stages and "ptx" in stages and backend.target.arch >= 90:
+        make_ptx = stages["ptx"]
+        stages["ptx"] = lambda module, metadata: safe_to_assemble(make_ptx(module, metadata))
+    return "buildtool", "buildtool"
 
 
 def _compile(job: dict[str, Any]) -> dict[str, Any]:
@@ -67,6 +77,7 @@ def _argument_bytes(assembly: dict[str, str]) -> list[int]:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the compiler prints
+    triton.knobs.runtime.add_stages_inspection_hook = _rewrite_ptx
     for line in sys.stdin:
         try:
             answer = _compile(json.loads(line))
