@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from operator import add, neg, xor
 
 import pytest
 import torch
@@ -38,6 +39,9 @@ def test_kernels_hold_neither_faulty_instruction(target, tmp_path):
     assert not instructions & {"VIADD.16x2", "VIMNMX3", "VIMNMX3.RELU", "VIMNMX3.S16x2"}
 
 
+OPERATIONS = {"mov": int, "add": add, "xor": xor, "neg": neg, "min": min, "max": max}
+
+
 def evaluated(ptx, registers):
     """Runs the few instructions that the rewriting reads or writes."""
     registers = dict(registers)
@@ -53,7 +57,7 @@ def evaluated(ptx, registers):
         kind, bits, packed = re.search(r"\.([bsu])(16|32)(x2)?", opcode).groups()
         size, value = 2 ** int(bits), 0
         offset = size // 2 if kind == "s" else 0
-        apply = {"mov": int, "add": int.__add__, "xor": int.__xor__, "min": min, "max": max}[opcode[:3]]
+        apply = OPERATIONS[opcode[:3]]
         for shift in (0, 16) if packed else (0,):
             lane = apply(*(((read(each) >> shift) + offset) % size - offset for each in operands))
             value |= (max(lane, 0) if "relu" in opcode else lane) % size << shift
@@ -74,6 +78,7 @@ def evaluated(ptx, registers):
         "max.s16x2 %a, %b, %a; max.s16x2 %d, %a, %d;",
         "min.s16 %c, %a, -5; min.s16 %d, %b, %c;",
         "max.s32 %c, %a, %b; mov.b32 %e, %c; max.s32 %d, %e, %d;",
+        "min.s32 %c, %a, %b; neg.s32 %e, %c; neg.s32 %f, %e; min.s32 %d, %f, %d;",
         "min.s32.relu %c, %a, %b; min.s32 %d, %c, 70000;",
         "max.s32 %d, %d, %a;",  # in a loop, this is its own outer step
     ],

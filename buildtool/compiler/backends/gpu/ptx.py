@@ -16,7 +16,8 @@ _ARITHMETIC = re.compile(
     r"\.(?P<sign>[su])(?P<bits>16|32)(?P<packed>x2)?(?P<late_relu>\.relu)?"
     r"\s+(?P<result>[%\w]+)\s*,\s*(?P<left>[-%\w]+)\s*,\s*(?P<right>[-%\w]+)\s*;"
 )
-_COPY = re.compile(r"\b(?:mov|cvt|prmt)\.\S+\s+(\{[^}]*\}|[^,;]+),([^;]*);")
+# The assembler cancels two negations, so they may amount to a copy.
+_COPY = re.compile(r"\b(?:mov|cvt|prmt|neg)\.\S+\s+(\{[^}]*\}|[^,;]+),([^;]*);")
 _REGISTER = re.compile(r"%\w+|\b[A-Za-z_]\w*")
 
 
