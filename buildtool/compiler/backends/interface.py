@@ -40,7 +40,7 @@ class Bench(Protocol):
     def load(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray]) -> None: ...
 
     def run(self, runnable: Any) -> Mapping[str, np.ndarray]:
-        """What the candidate writes, starting from the loaded arrays."""
+        """What the candidate writes, starting from the loaded arrays. The next run may overwrite it."""
 
     def time(self, runnable: Any) -> float:
         """Seconds for one launch."""

@@ -77,7 +77,9 @@ class GpuBench:
         for graph, _ in self._graphs.values():
             self._driver.call("cuGraphExecDestroy", graph)
         self._memory, self._graphs, self._sizes = [], {}, sizes
-        self._initial = {p.name: arrays[p.name] for p in kernel.parameters if p.written}
+        # Fresh host memory and an upload for each candidate would take longer than timing it.
+        self._written = {p.name: np.empty_like(arrays[p.name]) for p in kernel.parameters if p.written}
+        self._initial = {name: self._upload(arrays[name], 1)[0] for name in self._written}
         weights = [p.name for p in kernel.parameters if p.constant]
         copies = min(_COLD_BYTES // max(sum(arrays[name].nbytes for name in weights), 1), _MOST_LAUNCHES - 1) + 1
         addresses = {name: self._upload(array, copies if name in weights else 1) for name, array in arrays.items()}
@@ -105,11 +107,10 @@ class GpuBench:
         module = driver.make("cuModuleLoadData", base64.b64decode(record["image"]))
         function = driver.make("cuModuleGetFunction", module, source.name.encode())
         driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, record["shared_bytes"])
-        for name, array in self._initial.items():
-            self._copy("HtoD", self._sets[0][name], array.ctypes.data, array.nbytes)
+        for name, array in self._written.items():
+            self._copy("DtoD", self._sets[0][name], self._initial[name], array.nbytes)
         once = self._timed(lambda: self._launch(function, source, record, self._sets[0]))
-        written = {name: np.empty_like(array) for name, array in self._initial.items()}
-        for name, array in written.items():
+        for name, array in self._written.items():
             self._copy("DtoH", array.ctypes.data, self._sets[0][name], array.nbytes)
 
         # A graph of many launches is how a model runs them, and it hides the cost of launching.
@@ -121,7 +122,7 @@ class GpuBench:
         driver.call("cuStreamEndCapture", self._stream, byref(graph))
         self._graphs[runnable[0]] = driver.make("cuGraphInstantiateWithFlags", graph, c_uint64(0)), count
         driver.call("cuGraphDestroy", graph)
-        return written
+        return self._written
 
     def time(self, runnable: Any) -> float:
         graph, count = self._graphs[runnable[0]]
