@@ -15,11 +15,16 @@ EXAMPLE = Path(__file__).parents[2] / "examples/c"
 
 
 @pytest.fixture(scope="module")
-def scorer(tmp_path_factory):
+def package(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scorer")
     settings = ("target=cuda", "autotune=off")
     built = buildtool.build(EXAMPLE / "recipe.yaml", settings=settings, output=folder, build_dir=folder / "build")
-    return buildtool.load(built.packages[0].path)
+    return built.packages[0].path
+
+
+@pytest.fixture(scope="module")
+def scorer(package):
+    return buildtool.load(package)
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +32,17 @@ def assert_right():
     torch.manual_seed(0)
     eager = runpy.run_path(EXAMPLE / "model.py")["scorer"]().requires_grad_(False)
     return lambda x, scores: torch.testing.assert_close(scores.cpu(), eager(x.cpu()), rtol=1e-4, atol=1e-5)
+
+
+def test_each_device_can_be_chosen_and_no_other(package, assert_right):
+    count = torch.cuda.device_count()
+    for device in (torch.device("cuda", number) for number in range(count)):
+        x = torch.randn(8, 4, device=device)
+        scores = buildtool.load(package, device=device)(x)["scores"]
+        assert scores.device == device
+        assert_right(x, scores)
+    with pytest.raises(buildtool.Error, match=f"there is no GPU number {count}"):
+        buildtool.load(package, device=count)
 
 
 def test_graphs_follow_new_pointers_and_sizes(scorer, assert_right):
