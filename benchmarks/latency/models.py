@@ -4,9 +4,18 @@ import torch
 
 from buildtool.compiler.frontend.weights import perturb
 
-TEXT = ("minilm", "distilbert", "bert", "gpt2")
-IMAGES = ("resnet50", "vit", "vit-timm")
-FROM_TIMM = {"resnet50": "resnet50", "vit-timm": "vit_base_patch16_224"}
+TEXT = ("minilm", "distilbert", "bert", "gpt2", "llama", "t5", "deberta")
+FROM_TIMM = {
+    "resnet50": "resnet50",
+    "vit-timm": "vit_base_patch16_224",
+    "mobilenet": "mobilenetv3_large_100",
+    "efficientnet": "efficientnet_b0",
+    "convnext": "convnext_tiny",
+    "swin": "swin_tiny_patch4_window7_224",
+    "densenet": "densenet121",
+    "resnext": "resnext50_32x4d",
+}
+IMAGES = ("vit", *FROM_TIMM)
 VOCABULARY = 30000
 
 
@@ -47,6 +56,15 @@ def _network(name):
         return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
     if name == "gpt2":
         return hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
+    if name == "llama":
+        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+        return hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=30, use_cache=False, **sizes))
+    if name == "t5":
+        return hf.T5EncoderModel(hf.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12))
+    if name == "deberta":
+        sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+        relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+        return hf.DebertaV2Model(hf.DebertaV2Config(vocab_size=VOCABULARY, **sizes, **relative))
     if name == "distilbert":
         return hf.DistilBertForSequenceClassification(hf.DistilBertConfig())
     small = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6} if name == "minilm" else {}
