@@ -172,3 +172,15 @@ def test_an_epilogue_takes_its_products_result_at_sizes_that_simplify_in_steps(t
     ) as library:
         x = torch.randn(4, 2, 9)
         assert_matches(library(x), eager(Outer(), x))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_attention_takes_over_the_scales_of_its_queries_and_keys(target):
+    class Scaled(nn.Module):
+        def forward(self, query, key, value):
+            return ((query * 0.3) @ (key / 1.7).mT).softmax(-1) @ value
+
+    inputs = [torch.randn(2, 3, 21, 16) for _ in range(3)]
+    with compiled(capture(Scaled(), inputs), target) as library:
+        assert library.kinds == ["Attention"]
+        assert_matches(library(*inputs), eager(Scaled(), *inputs))

@@ -19,6 +19,7 @@ from buildtool.compiler.ir.program import Choice, Tuning
 from buildtool.compiler.options import LowerOptions
 from buildtool.compiler.precision import Precision
 from buildtool.compiler.tuning.reference import Reference, make_arrays
+from buildtool.errors import Error
 from buildtool.targets import TARGETS
 from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, perturbed
 
@@ -137,6 +138,27 @@ def test_only_weights_are_touched_before_the_previous_kernel_ends(precision, row
             touched = set(re.findall(r"\b(?:in\d+|out\d+|scratch)", " ".join(accesses)))
             assert touched <= weights
             assert touched or not weights or rows > 128
+
+
+def test_checks_of_stored_indices_share_one_launch_and_still_fail():
+    class Biased(nn.Linear):
+        def __init__(self):
+            super().__init__(16, 16)
+            self.table = nn.Parameter(torch.randn(5))
+            self.register_buffer("places", torch.randint(0, 5, (16,)))
+
+        def forward(self, x):
+            for _ in range(9):
+                x = super().forward(x)
+            return x + self.table[self.places]
+
+    model, x = perturbed(nn.Sequential(Biased(), Biased())), torch.randn(3, 16)
+    with compiled(capture(model, [x]), "sm_90") as library:
+        assert library.kinds.count("Loop") == 1
+        assert_matches(library(x), eager(model, x))
+    model[1].places[3] = 5
+    with compiled(capture(model, [x]), "sm_90") as library, pytest.raises(Error, match="out of"):
+        library(x)
 
 
 class Attend(nn.Module):

@@ -8,7 +8,20 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Attend, Compute, Function, MatMul, Node, Softmax
 from buildtool.compiler.ir.index import Index, dense_strides, flatten, product, unflatten
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import TRUE, Formula, Load, Reduce, Slot, Value, axes_of, inline, load, replace_terms
+from buildtool.compiler.ir.value import (
+    TRUE,
+    Apply,
+    Const,
+    Formula,
+    Load,
+    Reduce,
+    Slot,
+    Value,
+    axes_of,
+    inline,
+    load,
+    replace_terms,
+)
 from buildtool.compiler.passes.editing import edited, readers_of
 
 
@@ -64,14 +77,29 @@ def _match(node: Node, nodes: dict[str, Node], read_once: set[str]) -> Attend | 
                 axes_of((outer.extent, head.extent, length, size))
                 for length, size in ((queries, depth), (keys, depth), (keys, node.shape[-1]))
             )
+            left, left_scale = _unscaled(first.left(*leading, query[2], query[3]), nodes, read_once)
+            right, right_scale = _unscaled(first.right(*leading, keyed[3], keyed[2]), nodes, read_once)
+            if (scale := left_scale * right_scale) != 1:
+                rest = replace_terms(score, {product_load: Slot("product", ()) * scale})
             return Attend(
-                Formula(query, first.left(*leading, query[2], query[3])),
-                Formula(keyed, first.right(*leading, keyed[3], keyed[2])),
+                Formula(query, left),
+                Formula(keyed, right),
                 Formula(valued, second.right(*batch, valued[2], valued[3])),
                 Formula(axes, rest),
                 "plain",
             )
     return None
+
+
+def _unscaled(element: Value, nodes: dict[str, Node], read_once: set[str]) -> tuple[Value, float]:
+    """An operand without its constant factor, which would cost a copy of it, and that factor."""
+    if isinstance(element, Load) and element.guard is TRUE and element.buffer in read_once:
+        node = nodes[element.buffer]
+        match node.operation.formula(*element.index) if isinstance(node.operation, Compute) else None:
+            case Apply("mul" | "div" as op, (Load() as plain, Const(factor))) if 1e-3 < factor < 1e3:
+                if nodes[plain.buffer].dtype == node.dtype:
+                    return plain, factor if op == "mul" else 1 / factor
+    return element, 1
 
 
 def _ends_with(element: Load, *last: Index) -> bool:

@@ -13,7 +13,7 @@ from buildtool.compiler.lowering.draft import Draft, Nest
 
 _LARGEST_BODY = 900  # terms
 _SMALL = 1 << 14  # points: so little work that starting it is most of its cost
-_SIBLING_REACH = 8  # nests
+_SIBLING_REACH = 8  # nests; moving further would keep buffers alive, unless a nest reads only weights
 
 
 def attach_epilogues(draft: Draft, to_rows: bool = False) -> None:
@@ -36,13 +36,15 @@ def merge_siblings(draft: Draft, any_shape: bool = False) -> None:
     """Small independent nests, such as index checks, share a launch. Without `any_shape` their axes must match."""
     kept: list[Nest] = []
     for nest in draft.nests:
-        if not (points(nest.body.axes) <= _SMALL and _join_sibling(nest, kept, any_shape)):
+        is_free = any_shape and all(draft.buffers[name].role == "weight" for name in nest.body.buffers_read)
+        reachable = kept if is_free else kept[-_SIBLING_REACH:]
+        if not (points(nest.body.axes) <= _SMALL and _join_sibling(nest, reachable, any_shape)):
             kept.append(nest)
     draft.nests = kept
 
 
 def _join_sibling(nest: Nest, earlier: list[Nest], any_shape: bool) -> bool:
-    for other in reversed(earlier[-_SIBLING_REACH:]):
+    for other in reversed(earlier):
         if not _may_pass(nest, [other]) or nest.body.buffers_read & other.body.buffers_written:
             return False
         if _is_pointwise(nest.body) and _is_pointwise(other.body) and _shape(nest.body) == _shape(other.body):
