@@ -16,6 +16,7 @@ OPTIONAL_PASSES = (
     "merge_parallel_linears",
     "split_reductions",
     "winograd",
+    "widen_groups",
     "write_in_place",
     "inline_producers",
     "attach_epilogues",

@@ -83,7 +83,8 @@ def device_functions():
 
     device = load_module("device_for_the_interpreter", os.path.join(gpu.__path__[0], "device.py"))
     vars(device).update(load=load, widen=widen, narrow=narrow, dot=dot, libdevice=Libdevice())
-    vars(device).update(follow_predecessor=lambda: None, prefetch=lambda *_: None, exp2=lambda x: tl.exp2(x))
+    vars(device).update(follow_predecessor=lambda: None, prefetch=lambda *_: None)
+    vars(device).update(exp2=lambda x: tl.exp2(x), reciprocal=lambda x: 1.0 / x)
     vars(device).update(across_max=across(np.maximum), across_min=across(np.minimum), across_mul=across(np.multiply))
     return device
 

@@ -12,7 +12,7 @@ from buildtool.compiler.lowering.products import choose_operands, contract, cont
 from buildtool.compiler.lowering.winograd import lower_by_winograd, winograd_scheme
 from buildtool.targets import CpuTarget
 
-_FEW_CHANNELS = 16
+_FEW_CHANNELS, _WIDE_GROUP = 16, 32
 
 
 def lower_convolution(context: Context, node: Node, convolution: Convolution) -> None:
@@ -20,6 +20,7 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
         convolution = Convolution(
             convolution.x, convolution.weight, context.stage(bias, bias.value.dtype), *convolution.fields[3:]
         )
+    convolution = _with_wider_groups(context, convolution)
     outputs, inputs, *window = convolution.weight.shape
     narrow = convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < NARROWEST_GROUP
     if narrow or not suits_tiles(context, node, inputs, *window):
@@ -35,6 +36,24 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
         _lower_by_patches(context, node, convolution)
     else:
         _lower_by_rows(context, node, convolution)
+
+
+def _with_wider_groups(context: Context, convolution: Convolution) -> Convolution:
+    """A GPU's tile would be mostly padding, so neighbouring groups become one, with zeros between their weights."""
+    options, groups, weight = context.options, convolution.groups, convolution.weight
+    if isinstance(options.target, CpuTarget) or "widen_groups" in options.disabled_passes:
+        return convolution
+    outputs, inputs, *window = weight.shape
+    sides = inputs.bounds[1], outputs.bounds[1] // groups
+    if min(sides) < NARROWEST_GROUP or not context.is_constant(weight):
+        return convolution
+    joined = max((count for count in range(1, _WIDE_GROUP // max(sides) + 1) if not groups % count), default=1)
+    if joined == 1:
+        return convolution
+    output, channel, *steps = axes = axes_of((outputs, inputs * joined, *window))
+    is_own = inside(channel.index // inputs - output.index // sides[1] % joined, 1)
+    wider = Formula(axes, where(is_own, weight(output, channel.index % inputs, *steps), 0))
+    return convolution.with_field("weight", wider).with_field("groups", groups // joined)
 
 
 def _bias(convolution: Convolution, channel: IndexLike) -> Value | None:

@@ -11,11 +11,12 @@ from buildtool.compiler.backends.gpu.crews import CREW_ROWS, CREWS
 from buildtool.compiler.backends.gpu.loops import has_rows
 from buildtool.compiler.backends.gpu.product_model import ProductModel
 from buildtool.compiler.backends.gpu.signature import AMD_OPTIONS
+from buildtool.compiler.backends.gpu.strips import shared_window, strip_candidates
 from buildtool.compiler.backends.gpu.values import is_window, power_of_two
 from buildtool.compiler.backends.gpu.writer import SMALLEST_DOT
 from buildtool.compiler.backends.ranking import Settings
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE, product
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, product
 from buildtool.compiler.ir.kernel import (
     LONGEST_HELD_ROW,
     Attention,
@@ -27,11 +28,12 @@ from buildtool.compiler.ir.kernel import (
     row_depth,
 )
 from buildtool.compiler.ir.program import Configuration
-from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
 _FEWEST_SPLIT_KEYS = 1024  # joining the blocks' shares costs as much as several hundred keys do
+_LONG_STRIDED_ROW = 256
 # The settings that no cost model sees, each with its usual value first.
 UNSCORED = {"group_rows": (1, 4, 8), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2), "waves_per_eu": (0, 2)}
 
@@ -51,7 +53,8 @@ def candidates(
         found = _reweighings(kernel, body, target)
     else:
         assert isinstance(body, Loop)
-        found = _rows(body, sizes, target) if has_rows(body) else _pointwise(body, sizes, target)
+        propose = _rows if has_rows(body) else strip_candidates if shared_window(body) else _pointwise
+        found = propose(body, sizes, target)
     if target.is_amd and not isinstance(body, Loop):
         found = [settings | {name: UNSCORED[name][0] for name in AMD_OPTIONS} for settings in found]
     return list(dict.fromkeys(tuple(settings.items()) for settings in found))[:most]
@@ -75,11 +78,17 @@ def _rows(body: Loop, sizes: Mapping[str, int], target: GpuTarget) -> list[Setti
     longest = max(extent.at(sizes) for extent in extents)
     columns = power_of_two(longest) if longest <= LONGEST_HELD_ROW else 2048
     along = reductions[0].axes[-1]
-    if not any(part.index[0].stride(along) is ONE for part in find(Load, reductions[0])) and rows > 1:
+    if not any(_starts_contiguous(part, along) for part in find(Load, reductions[0])) and rows > 1:
         # Neighbouring rows are neighbours in memory, so a block takes many.
         shapes = [
             (height, min(columns, 2048 // height), 4) for height in ((64, 32) if rows > 1 << 15 else (32, 16, 64))
         ]
+        if longest > _LONG_STRIDED_ROW and rows < 128 * target.multiprocessors:
+            # So few blocks would wait on one load after another, unless each takes a long stretch at once.
+            heights = sorted((8, 16, 32), key=lambda height: abs(math.log2(rows / height / target.multiprocessors)))
+            shapes[:0] = [
+                (height, min(columns, 512 * warps // height), warps) for warps in (16, 8) for height in heights
+            ]
     else:
         busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
         heights = [max(min(elements // columns, busy), 1) for elements in (2048, 1024, 4096)]
@@ -88,6 +97,12 @@ def _rows(body: Loop, sizes: Mapping[str, int], target: GpuTarget) -> list[Setti
         ]
         shapes = shapes if busy > 1 else shapes[::-1]
     return [{"block_rows": height, "block_columns": width, "warps": warps} for height, width, warps in shapes]
+
+
+def _starts_contiguous(element: Load, along: Axis) -> bool:
+    """Also true of a row that is several contiguous pieces."""
+    offset = element.index[0]
+    return ONE in (offset.stride(along), substitute(offset, {along: ONE}) - substitute(offset, {along: ZERO}))
 
 
 def _attentions(kernel: Kernel, body: Attention, sizes: Mapping[str, int], target: GpuTarget) -> list[Settings]:

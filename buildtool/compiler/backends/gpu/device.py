@@ -216,6 +216,19 @@ def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
 
 
+@tl.core.builtin
+def reciprocal(x, _semantic=None):
+    """Like `exp2`, it gives up results under 1e-38 to be one instruction."""
+    if _semantic.builder.options.backend_name != "cuda":
+        return _semantic.truediv(_semantic.to_tensor(1.0), x)
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1, _semantic=_semantic)
+
+
+@triton.jit
+def sigmoid_for_halves(x):
+    return reciprocal(1.0 + exp2(x * -LOG2_E))
+
+
 @triton.jit
 def tanh(x):
     size = tl.abs(x)

@@ -19,6 +19,7 @@ from buildtool.compiler.backends.gpu.signature import (
     gluon_module_text,
     module_text,
 )
+from buildtool.compiler.backends.gpu.strips import StripWriter
 from buildtool.compiler.backends.gpu.values import LoopValues, Values
 from buildtool.compiler.backends.gpu.writer import Writer
 from buildtool.compiler.backends.interface import Variant
@@ -41,6 +42,8 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     if has_rows(kernel.body):
         values = LoopValues(kernel, settings["block_rows"], settings["block_columns"])
         writer: Writer = RowWriter(values, settings, target)
+    elif "strip" in settings:
+        writer = StripWriter(Values(kernel), settings, target)
     elif isinstance(kernel.body, Loop):
         writer = PointwiseWriter(LoopValues(kernel), settings, target)
     elif settings.get("crews"):

@@ -16,7 +16,7 @@ def has_rows(body: Body) -> bool:
     return isinstance(body, Loop) and not all(map(is_window, reductions))
 
 
-def _over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
+def over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
     return dict(zip(axes, unflatten(position, [axis.extent for axis in axes]), strict=True))
 
 
@@ -26,7 +26,7 @@ class PointwiseWriter(Writer):
         position = Axis("position", product(axis.extent for axis in body.axes))
         with self.values.early():
             self.values.bind_block(position, f"block * {size}", size)
-        self.values.store_all([substitute(store, _over(position, body.axes)) for store in body.stores], [position])
+        self.values.store_all([substitute(store, over(position, body.axes)) for store in body.stores], [position])
         return ceil_divide(position.extent, size)
 
 
@@ -37,7 +37,7 @@ class RowWriter(Writer):
         position = Axis("position", product(axis.extent for axis in outer))
         with values.early():
             values.bind_block(position, f"block * {size}", size, "[:, None]")
-        stores = [substitute(store, _over(position, outer)) for store in body.stores]
+        stores = [substitute(store, over(position, outer)) for store in body.stores]
         for reduction in find(Reduce, *stores):
             if reduction.free_axes <= {position}:
                 values.value(reduction)
@@ -46,6 +46,6 @@ class RowWriter(Writer):
         ]
         if of_columns := [store for store in stores if store not in of_row]:
             with values.columns(product(axis.extent for axis in inner)) as column:
-                values.store_all([substitute(store, _over(column, inner)) for store in of_columns], [position, column])
+                values.store_all([substitute(store, over(column, inner)) for store in of_columns], [position, column])
         values.store_all(of_row, [position])
         return ceil_divide(position.extent, size)

@@ -31,6 +31,8 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ANY_DTYPE = {"abs": "tl.abs", "max": "bt.maximum", "min": "bt.minimum", "where": "tl.where", "sigmoid": "bt.sigmoid"}
 _ANY_DTYPE |= {op: f"bt.{op}" for op in ("quotient", "rest", "shift_left", "shift_right")}
 _FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "exp": "tl.exp", "tanh": "bt.tanh"}
+_FLOAT32 |= {"gelu": "bt.gelu"}
+_FOR_HALVES = {op: f"bt.{op}_for_halves" for op in ("gelu", "sigmoid")}
 _TRITON_TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e4m3fnuz": "float8e4b8"}
 _LONG_SUM = 128  # additions to one float32, beyond which it is kept in double
 _UNROLLED = 9
@@ -75,7 +77,7 @@ class Values(Emitter):
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
         written = [parameter.dtype for parameter in kernel.parameters if parameter.written]
-        self._float32 = _FLOAT32 | {"gelu": "bt.gelu_for_halves" if set(written) <= set(dtypes.HALVES) else "bt.gelu"}
+        self._float32 = _FLOAT32 | _FOR_HALVES if set(written) <= set(dtypes.HALVES) else _FLOAT32
 
     # ---- before the previous kernel ends ----
 
@@ -123,6 +125,14 @@ class Values(Emitter):
             with self.hoisted(ZERO):
                 self.bind_block(axis, "0", width, "[None, :]")
         yield axis
+
+    @contextmanager
+    def counting(self, axis: Axis, is_unrolled: bool) -> Iterator[None]:
+        """A loop that each thread takes by itself."""
+        steps = "tl.static_range" if is_unrolled and axis.extent.constant else "range"
+        with self.block([f"for {axis.name}_step in {steps}({self.index(axis.extent)}):"], [axis]):
+            self.line(f"{axis.name} = tl.cast({axis.name}_step, tl.int{self.bits})")
+            yield
 
     def mask(self, axes: frozenset[Axis] | Sequence[Axis], guard: Value = TRUE) -> str:
         parts = sorted({self.masks[axis] for axis in axes if axis in self.masks})
@@ -195,12 +205,19 @@ class Values(Emitter):
         if isinstance(value, FromIndex):
             return f"tl.cast({self.index(value.index)}, tl.int64)"
         if isinstance(value, NonNegative):
-            return f"{self.index(value.index)} >= 0"
+            return self._non_negative(value.index)
         if isinstance(value, Load):
             stored, read = self.kernel.dtypes[value.buffer], self.read(value)
             return f"bt.widen({read})" if stored in dtypes.NARROW else f"{read} != 0" if stored == "bool" else read
         assert isinstance(value, Apply)
         return self._apply(value)
+
+    def _non_negative(self, index: Index) -> str:
+        """Triton sees that `at < 32` is the same across a vector, but not that `31 - at >= 0` is."""
+        for atom in (atoms[0] for atoms, coefficient in index.terms if coefficient == -1 and len(atoms) == 1):
+            if (limit := index + atom.index + 1).divisor % 4 == 0:
+                return f"{self._atom(atom)} < {self.index(limit)}"
+        return f"{self.index(index)} >= 0"
 
     def _apply(self, operation: Apply) -> str:
         op, dtype = operation.op, operation.arguments[-1].dtype
@@ -229,7 +246,7 @@ class Values(Emitter):
             )
         if op.startswith("round_"):
             return f"bt.widen(bt.narrow({first}, tl.{op.removeprefix('round_')}))"
-        if function := _ANY_DTYPE.get(op) or (dtype == "float32" and self._float32.get(op)):
+        if function := (dtype == "float32" and self._float32.get(op)) or _ANY_DTYPE.get(op):
             return f"{function}({listed})"
         if op == "gelu":
             return f"{first} * 0.5 * (1 + bt.libdevice.erf({first} * {self.value(Const(math.sqrt(0.5), dtype))}))"
@@ -256,10 +273,7 @@ class Values(Emitter):
                 body = substitute(body, dict(zip(reduction.axes, unflatten(column, extents), strict=True)))
                 mask = self.mask([column])
             for axis in () if across else reduction.axes:
-                steps = "tl.static_range" if points.constant and points.constant <= _UNROLLED else "range"
-                opening = f"for {axis.name}_step in {steps}({self.index(axis.extent)}):"
-                loops.enter_context(self.block([opening], [axis]))
-                self.line(f"{axis.name} = tl.cast({axis.name}_step, tl.int{self.bits})")
+                loops.enter_context(self.counting(axis, 0 < (points.constant or 0) <= _UNROLLED))
             part = self.value(body) + converted
             part = f"tl.where({mask}, {part}, {self.value(neutral)})" if mask else part
             if across and width >= points.bounds[1]:

@@ -254,12 +254,12 @@ def hardtanh(x: Value, low: Value | int = -1, high: Value | int = 1) -> Value:
 
 @elementwise("hardsigmoid")
 def hardsigmoid(x: Value) -> Value:
-    return relu6(x + 3) / 6
+    return relu6(x + 3) * (1 / 6)
 
 
 @elementwise("hardswish")
 def hardswish(x: Value) -> Value:
-    return x * relu6(x + 3) / 6
+    return x * hardsigmoid(x)
 
 
 @elementwise("leaky_relu")
