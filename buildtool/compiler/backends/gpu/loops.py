@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from buildtool.compiler.backends.gpu.values import is_window
+from buildtool.compiler.backends.gpu.values import is_window, over
 from buildtool.compiler.backends.gpu.writer import Writer
-from buildtool.compiler.ir.index import Axis, Index, ceil_divide, product, unflatten
+from buildtool.compiler.ir.index import Axis, Index, ceil_divide, product
 from buildtool.compiler.ir.kernel import Body, Loop, row_depth
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import Reduce
@@ -14,10 +14,6 @@ def has_rows(body: Body) -> bool:
     """Whether the kernel reduces across a block's threads."""
     reductions = (part for part in find(Reduce, body) if part.free_axes <= set(body.axes))
     return isinstance(body, Loop) and not all(map(is_window, reductions))
-
-
-def over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
-    return dict(zip(axes, unflatten(position, [axis.extent for axis in axes]), strict=True))
 
 
 class PointwiseWriter(Writer):

@@ -6,8 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from buildtool.compiler.backends.gpu.loops import over
-from buildtool.compiler.backends.gpu.values import is_window
+from buildtool.compiler.backends.gpu.values import is_window, over
 from buildtool.compiler.backends.gpu.writer import Writer
 from buildtool.compiler.backends.ranking import Settings
 from buildtool.compiler.ir.index import Axis, Index, as_index, ceil_divide, minimum, product

@@ -55,6 +55,10 @@ def index_bits(kernel: Kernel) -> int:
     return 32 if reach < 2**31 - _TILE_MARGIN else 64
 
 
+def over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
+    return dict(zip(axes, unflatten(position, [axis.extent for axis in axes]), strict=True))
+
+
 def is_window(reduction: Reduce) -> bool:
     """A small reduction, such as a pooling window, which each thread is best left to loop over."""
     along, points = reduction.axes[-1], product(axis.extent for axis in reduction.axes).bounds[1]
@@ -255,8 +259,7 @@ class Values(Emitter):
     # ---- reductions ----
 
     def _reduce(self, reduction: Reduce, across: bool) -> str:
-        extents = [axis.extent for axis in reduction.axes]
-        points, op = product(extents), reduction.op
+        points, op = product(axis.extent for axis in reduction.axes), reduction.op
         width = min(power_of_two(points.bounds[1]), self._most_columns) if across else 1
         # Booleans are counted in integers, and long sums in doubles.
         kept = "int32" if reduction.dtype == "bool" else reduction.dtype
@@ -270,7 +273,7 @@ class Values(Emitter):
             body, mask = reduction.body, ""
             if across:
                 column = loops.enter_context(self.columns(points))
-                body = substitute(body, dict(zip(reduction.axes, unflatten(column, extents), strict=True)))
+                body = substitute(body, over(column, reduction.axes))
                 mask = self.mask([column])
             for axis in () if across else reduction.axes:
                 loops.enter_context(self.counting(axis, 0 < (points.constant or 0) <= _UNROLLED))
