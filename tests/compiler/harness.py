@@ -15,6 +15,7 @@ from buildtool import archive, host
 from buildtool.compiler import driver
 from buildtool.compiler.frontend.translate import ExportedEntry, translate
 from buildtool.compiler.ir import serialise
+from buildtool.compiler.ir.program import Choice, Tuning
 from buildtool.compiler.options import Dim, Extent, LowerOptions, Search, TensorInput, TuneOptions, Workshop
 from buildtool.compiler.precision import Precision
 from buildtool.loader import open_model
@@ -86,6 +87,20 @@ class Compiled:
     @property
     def kinds(self):
         return [type(launch.kernel.body).__name__ for launch in self.program.entries[0].launches]
+
+
+def choose_with(monkeypatch, pick, sizes):
+    """Builds give each kernel the settings that `pick` returns for it. Returns a list that receives them."""
+    picked = []
+
+    def autotune(main, options, tools):
+        chosen = {kernel.digest: dict(pick(kernel)) for kernel in main.kernel_names}
+        picked.extend(chosen.values())
+        choices = tuple(Choice(digest, (tuple(settings.items()),)) for digest, settings in chosen.items())
+        return Tuning((tuple(sizes.items()),), choices, False)
+
+    monkeypatch.setattr(driver, "autotune", autotune)
+    return picked
 
 
 def on_some_device(program, tuning):

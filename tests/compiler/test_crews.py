@@ -10,12 +10,11 @@ from torch.nn import functional
 from buildtool.compiler import driver
 from buildtool.compiler.backends.gpu.backend import GpuBackend
 from buildtool.compiler.ir.kernel import Loop
-from buildtool.compiler.ir.program import Choice, Tuning
 from buildtool.compiler.options import LowerOptions, Search
 from buildtool.compiler.precision import Precision
 from buildtool.compiler.tuning.candidates import Proposer
 from buildtool.targets import TARGETS
-from compiler.harness import assert_as_good_as_eager, capture, compiled, perturbed, workshop
+from compiler.harness import assert_as_good_as_eager, capture, choose_with, compiled, perturbed, workshop
 
 
 @pytest.fixture
@@ -23,18 +22,16 @@ def insist(monkeypatch):
     """Gives every product and attention its best candidate with crews, but for the settings that are passed."""
 
     def on(sizes, **settings):
-        def choose(main, options, tools):
-            backend, chosen = GpuBackend(TARGETS["sm_90"], tools), []
-            for kernel in main.kernel_names:
-                found = backend.candidates(kernel, sizes, 1000)
-                if not isinstance(kernel.body, Loop):
-                    found = [tuple((dict(each) | settings).items()) for each in found if dict(each)["crews"]]
-                assert backend.why_illegal(kernel, found[0]) is None
-                chosen.append(Choice(kernel.digest, (found[0],)))
-            return Tuning((tuple(sizes.items()),), tuple(chosen), False)
+        def pick(kernel):
+            backend = GpuBackend(TARGETS["sm_90"], workshop())
+            found = backend.candidates(kernel, sizes, 1000)
+            if not isinstance(kernel.body, Loop):
+                found = [tuple((dict(each) | settings).items()) for each in found if dict(each)["crews"]]
+            assert backend.why_illegal(kernel, found[0]) is None
+            return found[0]
 
         monkeypatch.setitem(TARGETS, "sm_90", replace(TARGETS["sm_90"], multiprocessors=3))
-        monkeypatch.setattr(driver, "autotune", choose)
+        choose_with(monkeypatch, pick, sizes)
 
     return on
 

@@ -4,29 +4,27 @@ import pytest
 import torch
 from torch import nn
 
-from buildtool.compiler import driver
 from buildtool.compiler.backends.gpu.configurations import candidates
 from buildtool.compiler.ir.kernel import Contraction
-from buildtool.compiler.ir.program import Choice, Tuning
 from buildtool.targets import TARGETS
-from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, perturbed
+from compiler.harness import (
+    assert_as_good_as_eager,
+    assert_matches,
+    capture,
+    choose_with,
+    compiled,
+    eager,
+    perturbed,
+)
 
 
-def prefer(monkeypatch, setting, sizes=()):
-    """Builds take the candidate in which a setting is largest. Returns a list that receives those values."""
-    found = []
+def prefer(monkeypatch, setting, **sizes):
+    """Builds take the candidate in which a setting is largest."""
 
-    def choose(main, options, tools):
-        chosen = []
-        for kernel in main.kernel_names:
-            proposed = candidates(kernel, dict(sizes), TARGETS["sm_90"], 30, False)
-            best = max(proposed, key=lambda each: dict(each).get(setting, 0))
-            found.extend(value for name, value in best if name == setting)
-            chosen.append(Choice(kernel.digest, (best,)))
-        return Tuning((tuple(sizes),), tuple(chosen), False)
+    def pick(kernel):
+        return max(candidates(kernel, sizes, TARGETS["sm_90"], 30, False), key=lambda each: dict(each).get(setting, 0))
 
-    monkeypatch.setattr(driver, "autotune", choose)
-    return found
+    return choose_with(monkeypatch, pick, sizes)
 
 
 class Depthwise(nn.Module):
@@ -49,10 +47,11 @@ class Depthwise(nn.Module):
 
 @pytest.mark.parametrize(("precision", "widths"), [("bf16", [19]), ("fp32", [9, 11, 16])])
 def test_strips_match_eager_where_the_last_one_overlaps(precision, widths, monkeypatch):
-    sizes = [("width", 19)] * (len(widths) > 1)
-    strips, model = prefer(monkeypatch, "strip", sizes), perturbed(Depthwise())
+    sizes = {"width": 19} if len(widths) > 1 else {}
+    chosen, model = prefer(monkeypatch, "strip", **sizes), perturbed(Depthwise())
     dynamic = ([{3: "width"}], {"width": (9, 40)}) if sizes else ()
     with compiled(capture(model, [torch.randn(2, 12, 4, 19)], *dynamic), "sm_90", precision) as library:
+        strips = [settings["strip"] for settings in chosen if "strip" in settings]
         assert len(strips) == 4 and min(strips) > 1
         for x in (torch.randn(2, 12, 4, width) for width in widths):
             assert_as_good_as_eager(library(x), model, [x], precision)
@@ -79,7 +78,7 @@ def test_a_mean_over_a_large_image_takes_long_stretches(monkeypatch):
         def forward(self, x):
             return x * x.mean((1, 2), keepdim=True).sigmoid()
 
-    warps, x = prefer(monkeypatch, "warps"), torch.randn(2, 37, 41, 20) + torch.arange(20) / 4
+    chosen, x = prefer(monkeypatch, "warps"), torch.randn(2, 37, 41, 20) + torch.arange(20) / 4
     with compiled(capture(Gated(), [x]), "sm_90") as library:
-        assert max(warps) == 16
+        assert max(settings["warps"] for settings in chosen) == 16
         assert_matches(library(x), eager(Gated(), x))

@@ -19,6 +19,7 @@ from buildtool.targets import TARGETS, GpuTarget
 from compiler.harness import (
     assert_as_good_as_eager,
     capture,
+    choose_with,
     compiled,
     error,
     in_eight_bits,
@@ -144,29 +145,24 @@ def test_every_cpu_candidate_is_right_far_from_its_size_with_any_threads(kind, m
 )
 def test_every_kind_of_gpu_product_is_right_far_from_its_size(kind, precision, sizes, features, monkeypatch):
     model, graph = captured(kind)
-    chosen = []
 
     def feature(settings, name):
         return settings.get("block_columns") == 192 if name == "uneven" else settings.get(name, 0)
 
-    def choose(main, options, tools):
-        for kernel in main.kernel_names:
-            best = backend_for(TARGETS[main.target], tools).candidates(kernel, sizes, 1)[0]
-            if isinstance(kernel.body, Contraction):
-                products = ProductModel(kernel, kernel.body, sizes, TARGETS[main.target])
-                space = sorted(products.space(), key=products.cost)
-                best = tuple(max(space, key=lambda each: [feature(each, name) for name in features]).items())
-                best += (("group_rows", 3),)
-            chosen.append(Choice(kernel.digest, (best,)))
-        return Tuning((tuple(sizes.items()),), tuple(chosen), False)
+    def pick(kernel):
+        if not isinstance(kernel.body, Contraction):
+            return backend_for(TARGETS["sm_90"], workshop()).candidates(kernel, sizes, 1)[0]
+        products = ProductModel(kernel, kernel.body, sizes, TARGETS["sm_90"])
+        space = sorted(products.space(), key=products.cost)
+        return max(space, key=lambda each: [feature(each, name) for name in features]) | {"group_rows": 3}
 
-    monkeypatch.setattr(driver, "autotune", choose)
+    chosen = choose_with(monkeypatch, pick, sizes)
     with compiled(graph, "sm_90", precision) as library:
         for batch, length in ((1, 9), (3, 50)) if not torch.cuda.is_available() else ((1, 9), (4, 600), (3, 50)):
             x = CASES[kind](batch, length)
             assert_as_good_as_eager(library(x), model, [x], precision)
     for name in features:
-        assert max(feature(dict(choice.configurations[0]), name) for choice in chosen) > (name == "splits")
+        assert max(feature(settings, name) for settings in chosen) > (name == "splits")
 
 
 @pytest.mark.parametrize(("causal", "length"), [(False, None), (True, None), (True, 384)])

@@ -15,13 +15,20 @@ from buildtool.compiler.backends.gpu.configurations import candidates
 from buildtool.compiler.backends.gpu.kernels import kernel_source
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.kernel import Attention
-from buildtool.compiler.ir.program import Choice, Tuning
 from buildtool.compiler.options import LowerOptions
 from buildtool.compiler.precision import Precision
 from buildtool.compiler.tuning.reference import Reference, make_arrays
 from buildtool.errors import Error
 from buildtool.targets import TARGETS
-from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, perturbed
+from compiler.harness import (
+    assert_as_good_as_eager,
+    assert_matches,
+    capture,
+    choose_with,
+    compiled,
+    eager,
+    perturbed,
+)
 
 
 class DecodingLayer(nn.Module):
@@ -180,17 +187,14 @@ def operands(rows, keys):
 
 @pytest.mark.parametrize(("mask", "two_loops"), [("causal", 1), ("hidden", 0), ("lowest", 1)])
 def test_blocks_that_share_the_keys_join_their_softmax(mask, two_loops, monkeypatch):
-    def choose(main, options, tools):
-        chosen = []
-        for kernel in main.kernel_names:
-            settings = dict(candidates(kernel, {"keys": 4096}, TARGETS["sm_90"], 1, False)[0])
-            if isinstance(kernel.body, Attention):
-                assert settings["key_splits"] > 1
-                settings |= {"block_keys": 16, "key_splits": 3, "two_loops": two_loops}
-            chosen.append(Choice(kernel.digest, (tuple(settings.items()),)))
-        return Tuning(((("keys", 4096),),), tuple(chosen), False)
+    def pick(kernel):
+        settings = dict(candidates(kernel, {"keys": 4096}, TARGETS["sm_90"], 1, False)[0])
+        if isinstance(kernel.body, Attention):
+            assert settings["key_splits"] > 1
+            settings |= {"block_keys": 16, "key_splits": 3, "two_loops": two_loops}
+        return settings
 
-    monkeypatch.setattr(driver, "autotune", choose)
+    choose_with(monkeypatch, pick, {"keys": 4096})
     graph = capture(Attend(mask), operands(37, 9), [{}, {2: "keys"}, {2: "keys"}, {1: "keys"}], {"keys": (1, 4096)})
     with compiled(graph, "sm_90") as library:
         for keys in (5, 150):
