@@ -83,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = command("bench", "running:bench", "measure a package's latency and throughput")
     _add_benchmark_options(bench)
     bench.add_argument("--profile", action="store_true", help="also show the time of each kernel")
+    bench.add_argument("--host-inputs", action="store_true", help="on a GPU, include the copies to it and back")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
 
     diff = command("diff", "describing:diff", "compare two packages, and fail if the version hides a breaking change")

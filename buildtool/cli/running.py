@@ -48,7 +48,7 @@ def run(options: Namespace) -> None:
 def bench(options: Namespace) -> None:
     folder = loader.find_package(options.package, options.precision)
     fields = manifest.read(folder)
-    benchmark = Benchmark.of(folder, fields, options.entry, dict(options.dim), options.threads)
+    benchmark = Benchmark.of(folder, fields, options.entry, dict(options.dim), options.threads, options.host_inputs)
     latencies = benchmark.latencies(options.seconds)
     percentiles = {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 90, 99)}
     rate = 1 / statistics.fmean(latencies)
@@ -61,15 +61,18 @@ def bench(options: Namespace) -> None:
     if options.json:
         result: dict[str, Any] = {"entry": benchmark.entry.name, "dims": benchmark.sizes, "calls": len(latencies)}
         result |= {"seconds": {"min": min(latencies), **percentiles}, "calls_per_second": rate}
+        result["inputs_on"] = benchmark.inputs_on
         if options.profile:
             result["kernels"] = kernels
         print(json.dumps(result))
         return
     items = f", {rate * benchmark.sizes['batch']:,.1f} items/s" if "batch" in benchmark.sizes else ""
+    place = "on the GPU" if benchmark.inputs_on == "gpu" else "in host memory, so each call includes their copies"
     print_table(
         [
             ("package", shown(folder)),
             ("call", f"{benchmark.entry.name}({manifest.settings_text(benchmark.sizes)}), {len(latencies):,} times"),
+            *([("tensors", place)] if benchmark.model.device != "cpu" else []),
             ("latency", ", ".join(f"{name} {duration(value)}" for name, value in percentiles.items())),
             ("throughput", f"{rate:,.1f} calls/s{items}"),
         ]

@@ -1,4 +1,4 @@
-"""`bench --profile` sets a GPU's kernels beside the limits that its driver reports."""
+"""`bench` on a GPU: where its tensors are, and each kernel beside the limits that the driver reports."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,12 @@ from compiler.harness import on_some_device
 
 import buildtool
 from buildtool import cli
-from buildtool.package import roofline
+from buildtool.package import manifest, roofline
+from buildtool.package.gpu_inputs import on_gpu
+from buildtool.package.running import Benchmark
+from buildtool.targets import TARGETS
 from buildtool.tasks.lower import read_ir
+from buildtool.tensor_files import Tensor
 
 RECIPE = Path(__file__).parents[2] / "examples/c/recipe.yaml"
 
@@ -23,6 +27,47 @@ def package(tmp_path_factory):
     (main,), (tuning,) = (map(read_ir, (folder / "build").rglob(name)) for name in ("main.json", "tuning.json"))
     with on_some_device(main, tuning):
         yield str(built.packages[0].path)
+
+
+@pytest.fixture
+def reachable_gpu(monkeypatch):
+    """Without a GPU, torch's host tensors stand for those on one."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.Tensor, "cuda", torch.Tensor.clone)
+
+
+def inputs_on(package, capsys, *flags):
+    command = ["bench", package, "--seconds", "0.01", *flags]
+    assert not cli.main([*command, "--json"])
+    place = json.loads(capsys.readouterr().out)["inputs_on"]
+    assert not cli.main(command)
+    assert {"gpu": "on the GPU", "host": "includes their copies"}[place] in capsys.readouterr().out
+    return place
+
+
+def test_inputs_are_on_the_gpu_unless_told(package, reachable_gpu, capsys):
+    assert inputs_on(package, capsys) == "gpu"
+    assert inputs_on(package, capsys, "--host-inputs") == "host"
+    folder = Path(package)
+    on_host, moved = (Benchmark.of(folder, manifest.read(folder), None, {}, None, each) for each in (True, False))
+    expected = on_host.entry(**on_host.inputs)
+    for name, output in moved.entry(**moved.inputs).items():
+        assert torch.equal(output.cpu(), torch.from_numpy(expected[name]))
+
+
+def test_inputs_stay_on_the_host_where_torch_cannot_use_the_gpu(package, monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "hip", "6.0")
+    assert inputs_on(package, capsys) == "host"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "bool", "int64"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 2)])
+def test_inputs_keep_their_values_on_the_way(dtype, shape, reachable_gpu):
+    value = (torch.randn(shape) * 9).to(getattr(torch, dtype))
+    array = (value.view(torch.uint16) if dtype == "bfloat16" else value).numpy()
+    moved = on_gpu({"x": Tensor(dtype, array)}, TARGETS["sm_90"])["x"]
+    torch.testing.assert_close(moved.cpu(), value, rtol=0, atol=0)
 
 
 def test_each_kernel_has_a_share_of_a_limit(package, capsys):
