@@ -10,7 +10,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "latency"))
 
 import torch
-from timing import measure, relative_error
+from checking import gate_limit, is_wrong, relative_error
+from timing import measure
 
 import buildtool
 
@@ -37,23 +38,28 @@ def built(precision):
     (package,) = buildtool.build(
         FOLDER / f"{precision}.yaml", output=FOLDER / "dist", build_dir=FOLDER / "build"
     ).packages
-    return buildtool.load(package.path)
+    return package.path
 
 
 @torch.no_grad()
 def main():
-    models = {precision: built(precision) for precision in ("bf16", "fp8")}
+    packages = {precision: built(precision) for precision in ("bf16", "fp8")}
     if "--build-only" in sys.argv:
-        return
+        return False
+    models = {precision: buildtool.load(path) for precision, path in packages.items()}
     eager, x = layer().cuda(), torch.randn(ROWS, WIDTH, dtype=torch.bfloat16, device="cuda")
     calls = {name: lambda model=model: model(x)["output_0"] for name, model in models.items()}
     times = measure(calls | {"eager bf16": lambda: eager(x)}, "cuda", 1.0)
     for name, seconds in times.items():
         print(f"{name:12} {1e6 * seconds:7.1f} us, {times['bf16'] / seconds:.2f}x as fast as bf16")
+    expected, failed = eager.float()(x.float()), False
     for name, model in models.items():
         kernels = ", ".join(f"{1e6 * seconds:.1f}" for _, seconds in model.entries["forward"].profile(x))
-        print(f"{name}: error {relative_error(calls[name](), eager(x).float()):.1e}; kernels take {kernels} us")
+        error = relative_error(calls[name](), expected)
+        print(f"{name}: error {error:.1e}; kernels take {kernels} us")
+        failed |= is_wrong(name, error, gate_limit(packages[name]))
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -13,11 +13,13 @@ import json
 from pathlib import Path
 
 import torch
-from timing import measure, relative_error, replayed
+from checking import is_wrong, relative_error
+from timing import measure, replayed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import buildtool
+from buildtool.package.accuracy import TIMES_EAGER
 
 TOKENS, CHANNELS = 16384, 1024
 PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -64,10 +66,13 @@ def main():
     buildtool.build(options.folder / "recipe.yaml", output=options.folder, build_dir=options.folder / "build")
     model = buildtool.load(options.folder / "attention-0.1.0")
 
+    failed = False
     for name, (shape, causal) in {} if options.build_only else cases.items():
         inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
         ours = functools.partial(model.context().entries[name], *inputs)
-        error = relative_error(ours()["output_0"], Attention()(*(x.float() for x in inputs), causal))
+        expected = Attention()(*(x.float() for x in inputs), causal)
+        error = relative_error(ours()["output_0"], expected)
+        failed |= is_wrong(name, error, TIMES_EAGER * relative_error(Attention()(*inputs, causal), expected))
         peers = {peer: replayed(functools.partial(with_backend, each, *inputs, causal)) for peer, each in PEERS.items()}
         times = measure({"buildtool": replayed(ours), **peers}, "cuda", 0.05)
         best = min(peers, key=times.get)
@@ -79,7 +84,8 @@ def main():
             for how, each in (("replayed", times), ("called", called))
         )
         print(f"{name:26} {';  '.join(figures)};  error {error:.1e}", flush=True)
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -87,10 +87,11 @@ class Buildtool:
         jobs = row.threads if row.device == "cuda" else None
         buildtool.build(folder / "recipe.yaml", output=folder / "dist", build_dir=folder / "build", jobs=jobs)
 
+    def package(self, row, folder):
+        return folder / "dist" / f"{row.model}-0.1.0"
+
     def open(self, row, folder):
-        return buildtool.load(
-            folder / "dist" / f"{row.model}-0.1.0", threads=row.threads if row.device == "cpu" else None
-        )
+        return buildtool.load(self.package(row, folder), threads=row.threads if row.device == "cpu" else None)
 
     def load(self, row, folder, model):
         compiled, inputs = self.open(row, folder), row.inputs()

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from timing import measure, relative_error, replayed
+from checking import gate_limit, is_wrong, relative_error
+from timing import measure, replayed
 from torch import nn
 from torch.nn import functional
 
@@ -111,13 +112,15 @@ def main():
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     buildtool.build(folder / "recipe.yaml", output=folder, build_dir=folder / "build")
     if options.build_only:
-        return
+        return False
 
-    compiled = buildtool.load(folder / "decoder-0.1.0", precision=options.precision)
+    package = folder / "decoder-0.1.0"
+    compiled, errors = buildtool.load(package, precision=options.precision), []
     model = Decoder(options.shape).eval().to(options.device)
     for step in range(8):
         inputs = [torch.tensor([number], device=options.device) for number in (7 * step, step * shape.context // 8)]
-        error = relative_error(compiled(*inputs)["output_0"], model(*inputs))
+        errors.append(relative_error(compiled(*inputs)["output_0"], model(*inputs)))
+    error = float(torch.tensor(errors).max())
     model.to({"fp32": torch.float32, "bf16": torch.bfloat16}[options.precision])
     large = torch.ones(1 << 29, device=options.device)
     calls = {"buildtool": lambda: compiled(*inputs), "eager": lambda: model(*inputs), "bandwidth": large.sum}
@@ -131,7 +134,8 @@ def main():
         f"({times['eager'] / times['buildtool']:.2f}x), error {error:.1e}; "
         f"{weights / times['buildtool'] / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
     )
+    return is_wrong("the worst step", error, gate_limit(package, options.precision))
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -4,7 +4,8 @@
     python benchmarks/latency/run.py bert:bf16:32 --device cuda --with buildtool aotinductor --jobs 4
 
 A row is MODEL:PRECISION[:BATCH[:LENGTH]]. A time is the median latency of a call from Python; on a GPU the inputs are
-on the device and each call is synchronised. Every output is compared with eager in float32.
+on the device and each call is synchronised. Every output is compared with eager in float32, and the exit status
+is 1 if one of ours is over the accuracy gate's limit.
 """
 
 import argparse
@@ -21,8 +22,9 @@ from pathlib import Path
 
 import models
 import torch
+from checking import gate_limit, is_wrong, relative_error
 from contenders import CONTENDERS, Buildtool, Row
-from timing import measure, relative_error, replayed
+from timing import measure, replayed
 
 
 def build(name, row, folder):
@@ -35,6 +37,12 @@ def build(name, row, folder):
             CONTENDERS[name].build(row, folder)
         (folder / "built").touch()
         print(f"built {row.label} with {name} in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def fails_the_gate(name, row, folder, error):
+    """Peers have no gate, so their errors are only shown."""
+    ours = CONTENDERS[name]
+    return isinstance(ours, Buildtool) and is_wrong(f"{row.label} {name}", error, gate_limit(ours.package(row, folder)))
 
 
 def device_bytes_in_use(device):
@@ -125,6 +133,7 @@ def main():
             calls[name] = CONTENDERS[name].load(row, folders[name, row], model)
             errors[name] = relative_error(calls[name](), expected)
             memory[name] = device_bytes_in_use(row.device) - before
+            failed |= fails_the_gate(name, row, folders[name, row], errors[name])
         times = measure(calls, row.device, options.seconds)
         for name, seconds in times.items():
             ratio = seconds / next(iter(times.values()))

@@ -6,7 +6,6 @@ A dynamic package chooses among its kernels by size, so a few tuned sizes would 
 """
 
 import argparse
-import copy
 import os
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import models
 import torch
-from timing import relative_error
+from checking import gate_limit, is_wrong, relative_error
 
 import buildtool
 
@@ -30,15 +29,10 @@ def inputs_at_each_size(package):
 
 
 def worst_error(package):
-    """As a multiple of eager's own in bf16."""
     torch.backends.cudnn.allow_tf32 = False
     exact = models.make(package.name).cuda()
-    narrow = copy.deepcopy(exact).bfloat16()
-    ratios = []
-    for inputs in inputs_at_each_size(package):
-        expected, rough = exact(*inputs), narrow(*(x.bfloat16() if x.is_floating_point() else x for x in inputs))
-        ratios.append(relative_error(package(*inputs)["output_0"], expected) / relative_error(rough, expected))
-    return float(torch.tensor(ratios).max())
+    errors = [relative_error(package(*inputs)["output_0"], exact(*inputs)) for inputs in inputs_at_each_size(package)]
+    return float(torch.tensor(errors).max())
 
 
 def is_clean(path, tool):
@@ -61,7 +55,9 @@ def main():
             for inputs in inputs_at_each_size(package):
                 package(*inputs)
             continue
-        print(f"{path}: at worst {worst_error(package):.2f} times the error of eager in bf16", flush=True)
+        error, limit = worst_error(package), gate_limit(path)
+        print(f"{path}: the worst error is {error:.1e}, and the gate allows {limit:.1e}", flush=True)
+        failed |= is_wrong(path, error, limit)
         for tool in options.tools:
             clean = is_clean(path, tool)
             print(f"{path}: {tool} {'is clean' if clean else 'FAILED'}", flush=True)

@@ -1,4 +1,4 @@
-"""How the benchmarks time and check a call."""
+"""How the benchmarks time a call."""
 
 import collections
 import statistics
@@ -8,11 +8,6 @@ import torch
 
 ROUNDS = 5
 SETTLING_SECONDS = 0.05  # the last contender's threads may still be spinning
-
-
-def relative_error(found, expected):
-    found = torch.as_tensor(found).to(expected.device, torch.float32)
-    return float((found - expected).norm() / expected.norm())
 
 
 def replayed(call):

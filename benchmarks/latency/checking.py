@@ -1,0 +1,24 @@
+"""How the benchmarks check an output. A time counts for nothing where the result is wrong."""
+
+import torch
+
+from buildtool.loader import find_package
+from buildtool.package import manifest
+
+
+def relative_error(found, expected):
+    found = torch.as_tensor(found).to(expected.device, torch.float32)
+    return float((found - expected).norm() / expected.norm())
+
+
+def gate_limit(package, precision=None):
+    """The error that the accuracy gate allows a package's one output."""
+    (output,) = manifest.read(find_package(package, precision))["accuracy"]["outputs"]
+    return output["limit"]
+
+
+def is_wrong(label, error, limit):
+    """Says so too. An error of NaN is wrong."""
+    if wrong := not error <= limit:
+        print(f"WRONG: {label} has an error of {error:.1e}, over {limit:.1e}", flush=True)
+    return wrong
