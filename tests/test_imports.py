@@ -29,7 +29,7 @@ def importers_of(module):
 @pytest.mark.parametrize(
     ("module", "allowed"),
     [
-        ("torch", ("compiler/frontend/", "package/gpu_inputs.py")),
+        ("torch", ("compiler/frontend/",)),
         ("triton", ("compiler/backends/gpu/", "compiler/frontend/triton_kernels/")),
         ("doit", ("tasks/",)),
         ("buildtool.cli", ("cli/", "__main__.py")),

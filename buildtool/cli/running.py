@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from buildtool.cli.tables import print_table
 from buildtool.errors import Error, UsageError
 from buildtool.package import accuracy, contents, manifest, roofline
 from buildtool.package.running import Benchmark, as_inputs, choose_entry, measure_errors
+from buildtool.targets import TARGETS, GpuTarget
 from buildtool.tensor_files import SUFFIXES, read_tensors, write_tensors
 from buildtool.wording import duration, shown
 
@@ -48,7 +50,13 @@ def run(options: Namespace) -> None:
 def bench(options: Namespace) -> None:
     folder = loader.find_package(options.package, options.precision)
     fields = manifest.read(folder)
-    benchmark = Benchmark.of(folder, fields, options.entry, dict(options.dim), options.threads, options.host_inputs)
+    benchmark = Benchmark.of(folder, fields, options.entry, dict(options.dim), options.threads)
+    inputs_on = "host"
+    if not options.host_inputs and isinstance(target := TARGETS[fields["target"]], GpuTarget):
+        from buildtool.compiler.frontend.tensors import on_gpu  # importing torch takes seconds
+
+        if inputs := on_gpu(benchmark.tensors, target):
+            benchmark, inputs_on = replace(benchmark, inputs=inputs), "gpu"
     latencies = benchmark.latencies(options.seconds)
     percentiles = {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 90, 99)}
     rate = 1 / statistics.fmean(latencies)
@@ -61,13 +69,13 @@ def bench(options: Namespace) -> None:
     if options.json:
         result: dict[str, Any] = {"entry": benchmark.entry.name, "dims": benchmark.sizes, "calls": len(latencies)}
         result |= {"seconds": {"min": min(latencies), **percentiles}, "calls_per_second": rate}
-        result["inputs_on"] = benchmark.inputs_on
+        result["inputs_on"] = inputs_on
         if options.profile:
             result["kernels"] = kernels
         print(json.dumps(result))
         return
     items = f", {rate * benchmark.sizes['batch']:,.1f} items/s" if "batch" in benchmark.sizes else ""
-    place = "on the GPU" if benchmark.inputs_on == "gpu" else "in host memory, so each call includes their copies"
+    place = "on the GPU" if inputs_on == "gpu" else "in host memory, so each call includes their copies"
     print_table(
         [
             ("package", shown(folder)),

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from buildtool.errors import UsageError
 from buildtool.package.manifest import dim_text
 from buildtool.recipe.shapes import parse_extent
 from buildtool.reference import Case, Errors, Generated, pooled_errors, read_cases
-from buildtool.targets import TARGETS, GpuTarget
 from buildtool.tensor_files import Tensor
 from buildtool.wording import suggestion
 
@@ -67,18 +66,12 @@ class Benchmark:
     model: loader.Model
     entry: loader.Entry
     sizes: dict[str, int]
-    inputs: Mapping[str, Any]
-    inputs_on: Literal["host", "gpu"]
+    tensors: dict[str, Tensor]
+    inputs: Mapping[str, Any]  # the tensors, as calls are given them
 
     @classmethod
     def of(
-        cls,
-        folder: Path,
-        manifest: dict[str, Any],
-        entry_name: str | None,
-        chosen: dict[str, int],
-        threads: int | None,
-        host_inputs: bool = True,
+        cls, folder: Path, manifest: dict[str, Any], entry_name: str | None, chosen: dict[str, int], threads: int | None
     ) -> Benchmark:
         """A size that is not `chosen` comes from the first tuning point."""
         dims = {dim["name"]: dim for dim in manifest["dims"]}
@@ -98,12 +91,7 @@ class Benchmark:
             assert isinstance(recipe, Generated)
             shape = tuple(extent.offset + (extent.scale * sizes[extent.dim] if extent.dim else 0) for extent in extents)
             tensors[info.name] = replace(recipe, shape=shape).tensor()
-        if not host_inputs and isinstance(target := TARGETS[model.target], GpuTarget):
-            from buildtool.package.gpu_inputs import on_gpu  # importing torch takes seconds
-
-            if inputs := on_gpu(tensors, target):
-                return cls(model, entry, sizes, inputs, "gpu")
-        return cls(model, entry, sizes, as_inputs(tensors), "host")
+        return cls(model, entry, sizes, tensors, as_inputs(tensors))
 
     def latencies(self, seconds: float) -> list[float]:
         def timed() -> float:

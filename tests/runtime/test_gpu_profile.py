@@ -9,8 +9,8 @@ from compiler.harness import on_some_device
 
 import buildtool
 from buildtool import cli
+from buildtool.compiler.frontend.tensors import on_gpu
 from buildtool.package import manifest, roofline
-from buildtool.package.gpu_inputs import on_gpu
 from buildtool.package.running import Benchmark
 from buildtool.targets import TARGETS
 from buildtool.tasks.lower import read_ir
@@ -50,9 +50,9 @@ def test_inputs_are_on_the_gpu_unless_told(package, reachable_gpu, capsys):
     assert inputs_on(package, capsys) == "gpu"
     assert inputs_on(package, capsys, "--host-inputs") == "host"
     folder = Path(package)
-    on_host, moved = (Benchmark.of(folder, manifest.read(folder), None, {}, None, each) for each in (True, False))
-    expected = on_host.entry(**on_host.inputs)
-    for name, output in moved.entry(**moved.inputs).items():
+    benchmark = Benchmark.of(folder, manifest.read(folder), None, {}, None)
+    expected = benchmark.entry(**benchmark.inputs)
+    for name, output in benchmark.entry(**on_gpu(benchmark.tensors, TARGETS["sm_90"])).items():
         assert torch.equal(output.cpu(), torch.from_numpy(expected[name]))
 
 

@@ -10,12 +10,13 @@ import torch
 
 from buildtool.compiler.frontend.blame import blamed_on_model, summary
 from buildtool.compiler.frontend.calling import FlatEntry
-from buildtool.compiler.frontend.eager import EagerModel, to_numpy, to_torch, trained_parameters
+from buildtool.compiler.frontend.eager import EagerModel, trained_parameters
 from buildtool.compiler.frontend.examples import Sizes, dims_of, generated_inputs, size_of, small_sizes, spelled
 from buildtool.compiler.frontend.graph_running import GraphRunner
 from buildtool.compiler.frontend.guards import Guard, GuardRecorder
 from buildtool.compiler.frontend.reassignment import reassignments_in_place
 from buildtool.compiler.frontend.request import EntryRequest
+from buildtool.compiler.frontend.tensors import to_numpy, to_torch
 from buildtool.compiler.frontend.translate import ExportedEntry
 from buildtool.compiler.frontend.triton_kernels import intercepted_launches
 from buildtool.compiler.options import Dim, Extent

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from buildtool.compiler.frontend.blame import blamed_on_model
-from buildtool.compiler.frontend.eager import EagerModel, to_torch
+from buildtool.compiler.frontend.eager import EagerModel
 from buildtool.compiler.frontend.examples import (
     Sizes,
     dims_of,
@@ -19,6 +19,7 @@ from buildtool.compiler.frontend.examples import (
     spelled,
 )
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
+from buildtool.compiler.frontend.tensors import to_torch
 from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError, Error
 from buildtool.reference import SMALLEST_SAMPLE, Case, Expected, sample_of

@@ -12,20 +12,10 @@ from buildtool.compiler.frontend.calling import FlatEntry
 from buildtool.compiler.frontend.graph_running import GraphRunner, Observer
 from buildtool.compiler.frontend.operators.randomness import SeededDraws
 from buildtool.compiler.frontend.request import EntryRequest
+from buildtool.compiler.frontend.tensors import to_numpy
 from buildtool.compiler.frontend.translate import ExportedEntry
 from buildtool.compiler.frontend.triton_kernels import intercepted_launches
 from buildtool.errors import CompileError
-from buildtool.tensor_files import Tensor
-
-
-def to_torch(tensor: Tensor) -> torch.Tensor:
-    """A copy, since a model may write to its inputs."""
-    copied = torch.from_numpy(tensor.array.copy())
-    return copied.view(torch.bfloat16) if tensor.dtype == "bfloat16" else copied
-
-
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
 
 
 class EagerModel:

@@ -12,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from buildtool.compiler.frontend.blame import blamed_on_model
-from buildtool.compiler.frontend.eager import EagerModel, to_numpy, to_torch
+from buildtool.compiler.frontend.eager import EagerModel
 from buildtool.compiler.frontend.export import exported_entries
 from buildtool.compiler.frontend.mixed_precision import PRODUCTS, Rounding
 from buildtool.compiler.frontend.request import ExportRequest
+from buildtool.compiler.frontend.tensors import to_numpy, to_torch
 from buildtool.compiler.precision import DTYPES, Precision
 from buildtool.errors import CompileError
 from buildtool.reference import Case, Errors, pooled_errors

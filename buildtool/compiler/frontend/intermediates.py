@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from buildtool.compiler.frontend.blame import blamed_on_model
-from buildtool.compiler.frontend.eager import EagerModel, to_numpy, to_torch
+from buildtool.compiler.frontend.eager import EagerModel
 from buildtool.compiler.frontend.export import exported_entries, translated, write_weights
 from buildtool.compiler.frontend.mixed_precision import Rounding
 from buildtool.compiler.frontend.normalise import normalise
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
+from buildtool.compiler.frontend.tensors import to_numpy, to_torch
 from buildtool.compiler.frontend.ties import StableOrder
 from buildtool.compiler.ir import serialise
 from buildtool.compiler.precision import Precision

@@ -1,9 +1,10 @@
-"""Puts a benchmark's inputs on the GPU, as a caller would, since copying them can take longer than the model."""
+"""Carries tensors between NumPy and torch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from buildtool.errors import Error
@@ -11,13 +12,21 @@ from buildtool.targets import GpuTarget
 from buildtool.tensor_files import Tensor
 
 
+def to_torch(tensor: Tensor) -> torch.Tensor:
+    """A copy, since a model may write to its inputs."""
+    copied = torch.from_numpy(tensor.array.copy())
+    return copied.view(torch.bfloat16) if tensor.dtype == "bfloat16" else copied
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
 def on_gpu(tensors: Mapping[str, Tensor], target: GpuTarget) -> dict[str, torch.Tensor] | None:
     """None where this build of torch cannot use the target's kind of GPU."""
     if not torch.cuda.is_available() or bool(torch.version.hip) != target.is_amd:
         return None
     try:
-        return {
-            name: torch.tensor(array).view(getattr(torch, dtype)).cuda() for name, (dtype, array) in tensors.items()
-        }
+        return {name: to_torch(tensor).cuda() for name, tensor in tensors.items()}
     except RuntimeError as error:
         raise Error(f"cannot put the inputs on the GPU: {error}\n--host-inputs leaves them in host memory") from None
