@@ -1,7 +1,8 @@
-"""Which part of buildtool may import which."""
+"""Which part of buildtool may import which, and that the benchmarks import what exists."""
 
 import ast
 import functools
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,14 @@ def test_what_a_part_knows(part, allowed):
     own = {name for file in (ROOT / part).rglob("*.py") for name in imports_of(file) if name.startswith("buildtool")}
     assert own
     assert [name for name in own if not name.startswith(allowed)] == []
+
+
+def test_benchmarks_import_what_exists():
+    """They are too slow to run here, so nothing else would notice that a name has moved."""
+    tests = Path(__file__).parent
+    packages = {"buildtool", *(file.parent.name for file in tests.glob("*/__init__.py"))}
+    names = {name for file in (tests.parent / "benchmarks").rglob("*.py") for name in imports_of(file)}
+    own = [name for name in names if name.split(".")[0] in packages]
+    assert own
+    for name in own:
+        pkgutil.resolve_name(name)
