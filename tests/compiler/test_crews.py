@@ -80,6 +80,32 @@ def test_crews_do_not_crowd_out_the_rest_where_stores_are_awkward(layer, shape, 
     assert {bool(dict(each)["crews"]) for each in found} == with_crews
 
 
+def test_products_walk_their_tiles_in_groups(insist):
+    """The last group is short at 700 rows, and the only one at 130."""
+    torch.manual_seed(0)
+    model = perturbed(Layer(261))
+    graph = capture(model, [torch.randn(5, 296), torch.randn(5, 261)], [{0: "rows"}] * 2, {"rows": (1, 9000)})
+    insist({"rows": 9000}, crews=2, block_rows=128, block_columns=128, stages=3, group_rows=4)
+    with compiled(graph, "sm_90", "bf16") as library:
+        for count in (130, 700):
+            inputs = torch.randn(count, 296), torch.randn(count, 261)
+            assert_as_good_as_eager(library(*inputs), model, inputs, "bf16")
+
+
+@pytest.mark.parametrize(("width", "is_grouped"), [(3072, False), (12001, True)])
+def test_tiles_are_grouped_where_the_weights_outgrow_the_cache(width, is_grouped):
+    """Also at a size of one tile, since its choice serves larger ones. The user's own candidates inherit the order."""
+    graph, _ = capture(nn.Linear(768, width), [torch.randn(5, 768)], [{0: "rows"}], {"rows": (2, 4096)})
+    program = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision("bf16"))).main
+    (product,) = (kernel for kernel in program.kernel_names if not isinstance(kernel.body, Loop))
+    search = Search(own=((("stages", 7),),), discard_unpredicted=True)
+    proposer = Proposer(GpuBackend(TARGETS["sm_90"], workshop()), search, pytest.fail)
+    for rows in (16, 4096):
+        found = [dict(each) for each in proposer.candidates(product, {"rows": rows})]
+        assert {each["group_rows"] > 1 for each in found} == {is_grouped}
+        assert found[1]["stages"] == 7
+
+
 class Attend(nn.Module):
     def __init__(self, mask):
         super().__init__()

@@ -29,7 +29,7 @@ class Proposer:
         }
         self._fitted.update(own.values())
         varied = [each for base in [first, *ranked][: _VARIED * search.exhaustive] for each in backend.variations(base)]
-        scored = {first, *ranked, *(each for each in own if backend.can_score(kernel, each))}
+        scored = {first, *ranked, *(each for each in own if backend.can_score(kernel, first, own[each]))}
         chosen = []
         for candidate in dict.fromkeys([first, *own, *ranked, *varied]):
             if reason := backend.why_illegal(kernel, candidate):

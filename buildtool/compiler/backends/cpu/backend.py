@@ -44,8 +44,8 @@ class CpuBackend:
     def variations(self, configuration: Configuration) -> list[Configuration]:
         return [tuple((name, 1 - value if name == "down_first" else value) for name, value in configuration)]
 
-    def can_score(self, kernel: Kernel, configuration: Configuration) -> bool:
-        return "block_depth" in dict(configuration)
+    def can_score(self, kernel: Kernel, proposed: Configuration, changes: Configuration) -> bool:
+        return "block_depth" in dict(proposed)
 
     def ladder(self, kernel: Kernel, timed: Sequence[tuple[Mapping[str, int], Configuration]]) -> Ladder:
         """None is needed, because the driver cuts its blocks to fit each call."""

@@ -42,9 +42,9 @@ class GpuBackend:
         changes = ((name, value) for name in settings for value in configurations.UNSCORED.get(name, ())[1:])
         return [tuple((settings | {name: value}).items()) for name, value in changes]
 
-    def can_score(self, kernel: Kernel, configuration: Configuration) -> bool:
-        usual = all(value == configurations.UNSCORED.get(name, (value,))[0] for name, value in configuration)
-        return usual and isinstance(kernel.body, Contraction)
+    def can_score(self, kernel: Kernel, proposed: Configuration, changes: Configuration) -> bool:
+        changed = {name for name, _ in set(changes) - set(proposed)}
+        return changed.isdisjoint(configurations.UNSCORED) and isinstance(kernel.body, Contraction)
 
     def ladder(self, kernel: Kernel, timed: Sequence[tuple[Mapping[str, int], Configuration]]) -> Ladder:
         return ladder.ladder(kernel, timed, self._target)

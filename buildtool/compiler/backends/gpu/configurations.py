@@ -46,7 +46,6 @@ def candidates(
         return [(("warps", body.warps), ("stages", body.stages))]
     if isinstance(body, Contraction):
         found = ProductModel(kernel, body, sizes, target, wide).ranked(most)
-        found = [settings | {"group_rows": 1} for settings in found]
     elif isinstance(body, Attention):
         found = _attentions(kernel, body, sizes, target)
     elif isinstance(body, Reweighing):

@@ -27,7 +27,8 @@ from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
 from buildtool.targets import GpuTarget
 
-_MOST_PREFETCHED_BYTES = 16 << 20
+_MOST_CACHED_BYTES = 16 << 20  # of one operand, beside all else that passes through the cache
+_GROUP_HEIGHT = 2048  # rows; the tiles that run at once then cover about a square
 _CREW_TILES = (
     *((SHARING, *sides) for sides in ((128, 128), (128, 192), (128, 256), (256, 128), (256, 192))),
     *((IN_TURNS, 128, width) for width in (64, 128, 192)),
@@ -85,7 +86,7 @@ class ProductModel:
     def __init__(
         self, kernel: Kernel, body: Contraction, sizes: Mapping[str, int], target: GpuTarget, wide: bool = False
     ) -> None:
-        self.is_wide = wide
+        self.is_wide, self.most_rows = wide, body.row.extent.bounds[1]
         self.target, self.is_tripled = target, body.arithmetic == "float32"
         self.groups, self.rows, self.columns, self.taps, self.depth = (
             max(axis.extent.at(sizes), 1) for axis in (*body.axes, body.tap, body.depth)
@@ -112,14 +113,19 @@ class ProductModel:
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
-        self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_PREFETCHED_BYTES)
+        self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_CACHED_BYTES)
 
     def ranked(self, most: int) -> list[Settings]:
         ranked = sorted(self.space(), key=self.cost)
         if not self.copies_result:  # the crews' costs were not fitted to plain stores, so others get timed too
             surplus = [settings for settings in ranked if settings["crews"]][max(most // 2, 1) :]
             ranked = [settings for settings in ranked if settings not in surplus]
-        return varied_best(ranked, most, most // 3)
+        return [each | {"group_rows": self._group_rows(each)} for each in varied_best(ranked, most, most // 3)]
+
+    def _group_rows(self, s: Settings) -> int:
+        """Row by row, a right operand that the cache cannot hold would come from memory for each row of tiles."""
+        is_cached = self.columns * self.taps * self.depth * self.size <= _MOST_CACHED_BYTES
+        return 1 if is_cached or self.most_rows <= s["block_rows"] else _GROUP_HEIGHT // s["block_rows"]
 
     def space(self) -> Iterator[Settings]:
         def fitting(options: tuple[int, ...], size: int) -> list[int]:
