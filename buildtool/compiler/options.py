@@ -17,6 +17,7 @@ OPTIONAL_PASSES = (
     "split_reductions",
     "winograd",
     "widen_groups",
+    "share_concatenations",
     "write_in_place",
     "inline_producers",
     "attach_epilogues",

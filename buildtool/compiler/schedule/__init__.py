@@ -8,6 +8,7 @@ from functools import partial
 from buildtool.compiler.ir.program import Entry, Launch
 from buildtool.compiler.ir.verify import verify_written_once
 from buildtool.compiler.lowering.draft import Draft
+from buildtool.compiler.schedule.concatenations import share_concatenations
 from buildtool.compiler.schedule.in_place import write_in_place
 from buildtool.compiler.schedule.inlining import inline_producers
 from buildtool.compiler.schedule.kernels import launch_of
@@ -18,6 +19,7 @@ from buildtool.compiler.schedule.padding import pad_strides
 from buildtool.targets import Target
 
 PASSES: dict[str, Callable[[Draft], None]] = {
+    "share_concatenations": share_concatenations,
     "write_in_place": write_in_place,
     "inline_producers": inline_producers,
     "attach_epilogues": attach_epilogues,

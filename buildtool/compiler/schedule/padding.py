@@ -28,7 +28,7 @@ def pad_strides(draft: Draft, target: Target) -> None:
     for buffer in map(draft.buffers.__getitem__, dict.fromkeys(operands)):
         if buffer.role != "scratch" or buffer.name in draft.pinned or not (padded := _padded(buffer, target)):
             continue
-        if all(_is_no_harder(access, buffer, padded) for access in accesses[buffer.name]):
+        if all(is_no_harder(access, buffer, padded) for access in accesses[buffer.name]):
             draft.buffers[buffer.name] = padded
 
 
@@ -47,11 +47,10 @@ def _padded(buffer: Buffer, target: Target) -> Buffer | None:
     return replace(buffer, shape=shape, strides=dense_strides(shape, [*units, *order])) if extra else None
 
 
-def _is_no_harder(access: Load | Store, before: Buffer, after: Buffer) -> bool:
+def is_no_harder(access: Load | Store, before: Buffer, after: Buffer) -> bool:
     """An access that runs on from one row into the next relies on their having no gap."""
-    within = all(
-        old is new or lies_below(at, old) for at, old, new in zip(access.index, before.shape, after.shape, strict=True)
-    )
+    dimensions = zip(access.index, before.shape, before.strides, after.strides, strict=True)
+    within = all(lies_below(at, extent) for at, extent, old, new in dimensions if old is new)
     return within and _compounds(flatten(access.index, after.strides)) <= _compounds(
         flatten(access.index, before.strides)
     )
