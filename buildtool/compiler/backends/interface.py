@@ -59,7 +59,6 @@ class Backend(Protocol):
 
     def can_score(self, kernel: Kernel, proposed: Configuration, changes: Configuration) -> bool:
         """Whether a cost model sees all that the user has changed in one of its configurations."""
-        ...
 
     def ladder(self, kernel: Kernel, timed: Sequence[tuple[Mapping[str, int], Configuration]]) -> Ladder:
         """Configurations for every size, given those that won at some. Empty where the nearest point will do."""

@@ -45,6 +45,10 @@ class Body(Term):
     def buffers_written(self) -> frozenset[str]:
         return frozenset(store.buffer for store in self.stores)
 
+    @property
+    def buffers_touched(self) -> frozenset[str]:
+        return self.buffers_read | self.buffers_written
+
     def with_stores(self, stores: tuple[Store, ...]) -> Body:
         return self.with_field("stores", stores)
 

@@ -6,31 +6,27 @@ A dense block concatenates all its features so far for each layer, and would oth
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from buildtool.compiler.ir.index import never_negative
-from buildtool.compiler.ir.kernel import Contraction, Loop, Store, rename_buffers
+from buildtool.compiler.ir.kernel import Body, Contraction, Loop, Store, rename_buffers
 from buildtool.compiler.ir.program import Buffer
 from buildtool.compiler.ir.term import walk
 from buildtool.compiler.ir.value import Load
 from buildtool.compiler.lowering.draft import Draft, Nest
 from buildtool.compiler.schedule.padding import is_no_harder
 
-_ANY_BUFFER = ""
-
 
 def share_concatenations(draft: Draft) -> None:
     pieces = _pieces(draft)
-    longest: dict[object, str] = {}  # by its first piece
+    longest: dict[Body, str] = {}  # by its first piece
     for name in reversed(list(pieces)):
-        first = _written(pieces[name][:1], name)[0]
-        host = longest.setdefault(first, name)
+        host = longest.setdefault(_anonymous(pieces[name][0]), name)
         if host != name and _starts_with(draft, pieces, host, name):
             count = len(pieces[name])
             repeated, pieces[host][:count] = pieces[host][:count], pieces[name]
             draft.nests = [nest for nest in draft.nests if nest not in repeated]
             for nest in draft.nests:
-                if name in nest.body.buffers_read | nest.body.buffers_written:
+                if name in nest.body.buffers_touched:
                     nest.body = rename_buffers(nest.body, {name: host})
 
 
@@ -49,13 +45,14 @@ def _pieces(draft: Draft) -> dict[str, list[Nest]]:
     }
 
 
-def _written(nests: Sequence[Nest], name: str) -> list[object]:
-    return [rename_buffers(nest.body, {name: _ANY_BUFFER}) for nest in nests]
+def _anonymous(piece: Nest) -> Body:
+    """Without the name of the buffer that it fills, so that the pieces of two buffers can be compared."""
+    return rename_buffers(piece.body, {piece.body.stores[0].buffer: ""})
 
 
 def _starts_with(draft: Draft, pieces: dict[str, list[Nest]], host: str, guest: str) -> bool:
     long, short, count = draft.buffers[host], draft.buffers[guest], len(pieces[guest])
-    if long.dtype != short.dtype or _written(pieces[host][:count], host) != _written(pieces[guest], guest):
+    if long.dtype != short.dtype or [*map(_anonymous, pieces[host][:count])] != [*map(_anonymous, pieces[guest])]:
         return False
     between = draft.nests[draft.nests.index(pieces[guest][0]) : draft.nests.index(pieces[host][-1])]
     sources = {name for nest in pieces[guest] for name in nest.body.buffers_read}
@@ -75,7 +72,7 @@ def _lies_beyond(piece: Nest, buffer: Buffer) -> bool:
 def _may_move(nest: Nest, before: Buffer, after: Buffer) -> bool:
     """Whether the nest can do with the other buffer's strides."""
     body = nest.body
-    if before.name not in body.buffers_read | body.buffers_written:
+    if before.name not in body.buffers_touched:
         return True
     accesses = [each for each in walk(body) if isinstance(each, Load | Store) and each.buffer == before.name]
     return isinstance(body, Loop | Contraction) and all(is_no_harder(each, before, after) for each in accesses)

@@ -31,7 +31,7 @@ class Preparation:
             for name in nest.body.buffers_written & context.constant:
                 writers[name].append(nest)
         main.nests = [nest for nest in main.nests if context.constant.isdisjoint(nest.body.buffers_written)]
-        used = frozenset().union(*(nest.body.buffers_read | nest.body.buffers_written for nest in main.nests))
+        used = frozenset().union(*(nest.body.buffers_touched for nest in main.nests))
 
         moved: dict[str, str] = {}
         stored: dict[str, str] = {}

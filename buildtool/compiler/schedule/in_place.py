@@ -22,20 +22,16 @@ def write_in_place(draft: Draft) -> None:
         while (base := _base_of(draft, chain[-1])) and base != destination and _is_spent(draft, base, chain[-1]):
             chain.append(base)
         names = dict.fromkeys(chain, destination)
-        touching = [n for n, nest in enumerate(draft.nests) if _touches(nest.body) & names.keys()]
+        touching = [n for n, nest in enumerate(draft.nests) if nest.body.buffers_touched & names.keys()]
         span = draft.nests[touching[0] : touching[-1] + 1]
         start = span[0] if _copied(draft, span[0].body) == (destination, chain[-1]) else None
         others = [nest for nest in span if nest is not copy and nest is not start]
-        if any(destination in _touches(nest.body) or isinstance(nest.step, Enter | Leave) for nest in others):
+        if any(destination in nest.body.buffers_touched or isinstance(nest.step, Enter | Leave) for nest in others):
             continue
         for nest in span:
             nest.body = rename_buffers(nest.body, names)
         draft.whole.discard(destination)
         draft.nests = [nest for nest in draft.nests if _copied(draft, nest.body) != (destination, destination)]
-
-
-def _touches(body: Body) -> frozenset[str]:
-    return body.buffers_read | body.buffers_written
 
 
 def _base_of(draft: Draft, name: str) -> str | None:
@@ -46,7 +42,7 @@ def _base_of(draft: Draft, name: str) -> str | None:
 
 def _is_spent(draft: Draft, base: str, successor: str) -> bool:
     """Whether `base` is an update that nothing needs once `successor` has copied it."""
-    last = next(nest for nest in reversed(draft.nests) if base in _touches(nest.body))
+    last = next(nest for nest in reversed(draft.nests) if base in nest.body.buffers_touched)
     updated = draft.buffers[base].role == "scratch" and base not in draft.whole | draft.pinned
     return updated and _copied(draft, last.body) == (base, successor)
 

@@ -109,7 +109,7 @@ def _may_pass(nest: Nest, others: Sequence[Nest]) -> bool:
     if nest.step or any(other.step for other in others):
         return False
     written = nest.body.buffers_written
-    return all(written.isdisjoint(other.body.buffers_read | other.body.buffers_written) for other in others)
+    return all(written.isdisjoint(other.body.buffers_touched) for other in others)
 
 
 def _absorb(host: Nest, guest: Nest, body: Body) -> bool:
