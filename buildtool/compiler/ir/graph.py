@@ -151,7 +151,18 @@ class Triton(Foreign):
     stages: int
 
 
-EFFECTS = (Check, Measure, Require, Region, Foreign)  # these matter although nothing reads them
+@dataclass(frozen=True, eq=False)
+class Overwrite(Operation):
+    """Makes `write` in place, to the input that `pool` reads whole. No node of the call reads what it writes.
+
+    The generator keeps a sequence's recurrent state and its encoder's keys in such pools. Its node has no elements.
+    """
+
+    pool: Formula
+    write: Write
+
+
+EFFECTS = (Check, Measure, Require, Region, Foreign, Overwrite)  # these matter although nothing reads them
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +187,18 @@ class MatMul(Operation):
 
     left: Formula
     right: Formula
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedLinear(Operation):
+    """Each run of the rows of `x` [rows, K] times its own `weight` [groups, N, K] transposed, as experts multiply.
+
+    `ends` [groups] is where each run ends, and never falls. The rows after the last run give zeros.
+    """
+
+    x: Formula
+    weight: Formula
+    ends: Formula
 
 
 NARROWEST_GROUP = 4  # channels, below which a grouped convolution is better as a loop than as a GEMM
@@ -214,21 +237,24 @@ class Attend(Operation):
 class PagedAttend(Operation):
     """Adds new tokens' keys and values to a paged KV cache, and attends causally to what their sequences hold there.
 
-    Operands are [batch, heads, tokens, size], with fewer heads for keys and values where those are shared. `starts`
-    [batch] is each sequence's length so far, and `table` [batch, width] lists its pages. `cache` reads the input
-    [pages, elements]; from `offset` on, a page has this layer's keys and then its values, each [heads, PAGE, size].
-    `score` reads the Slot `product`. A query sees the last `window` keys, or those of its `chunk`, where one is set.
-    `sinks` [heads] are scores that join the softmax and have no value.
+    Operands are [batch, heads, tokens, size], with `key_heads` heads for keys and values. `starts` [batch] is each
+    sequence's length so far, and `table` [batch, width] lists its pages. `cache` reads the input [pages, elements];
+    from `offset` on, a page has this layer's keys and then its values, each [key_heads, PAGE, size].
+    `score` [batch, heads, tokens, width * PAGE] reads the Slot `product`. A query sees the last `window` keys, or those
+    of its `chunk`, where one is set. `sinks` [heads] are scores that join the softmax and have no value.
+
+    Without `key` and `value` it is cross-attention: nothing is added, and each query sees all `starts` keys.
     """
 
     query: Formula
-    key: Formula
-    value: Formula
+    key: Formula | None
+    value: Formula | None
     cache: Formula
     table: Formula
     starts: Formula
-    score: Value
+    score: Formula
     sinks: Formula | None
+    key_heads: int
     offset: int
     window: int
     chunk: int

@@ -160,6 +160,19 @@ class Gemm(Body):
 
 
 @dataclass(frozen=True, eq=False)
+class GroupedGemm(Gemm):
+    """A GEMM whose groups read from data which rows and which matrix they take, as in MegaBlocks.
+
+    A group has `rows_end` rows, perhaps none. The guards of `left` and of the stores hide the others, so a back end
+    may skip them. `typical_rows` is what it should plan for.
+    """
+
+    rows_end: Index
+    typical_rows: Index
+    depends_on_data = True
+
+
+@dataclass(frozen=True, eq=False)
 class Attention(Body):
     """Fused attention: the softmax of `score` over `key_axis`, times `value`; then an epilogue.
 

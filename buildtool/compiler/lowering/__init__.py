@@ -28,6 +28,7 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Source: loops.lower_source,
     graph.Compute: loops.lower_compute,
     graph.Update: loops.lower_update,
+    graph.Overwrite: loops.lower_overwrite,
     graph.Check: loops.lower_check,
     graph.Measure: control.lower_measure,
     graph.Require: control.lower_require,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Check, Compute, Node, Origin, Softmax, Source, SourceRole, Update
+from buildtool.compiler.ir.graph import Check, Compute, Node, Origin, Overwrite, Softmax, Source, SourceRole, Update
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, Indirect
 from buildtool.compiler.ir.kernel import Store
 from buildtool.compiler.ir.program import Role
@@ -34,6 +34,12 @@ def lower_update(context: Context, node: Node, update: Update) -> None:
         program.loop(
             write.axes, store, node.origin, collides=write.combine != "set" or bool(find(Indirect, *write.index))
         )
+
+
+def lower_overwrite(context: Context, node: Node, overwrite: Overwrite) -> None:
+    (pool,), write = overwrite.pool.buffers_read, overwrite.write
+    store = Store(pool, write.index, write.value, write.guard, write.combine)
+    context.program.loop(write.axes, store, node.origin, collides=True)
 
 
 def lower_check(context: Context, node: Node, check: Check) -> None:

@@ -27,35 +27,39 @@ from buildtool.compiler.lowering.context import Context
 class _Pages:
     """Where one layer's keys and values lie. Every index is clamped, so no table can lead outside the cache."""
 
-    def __init__(self, context: Context, attend: PagedAttend) -> None:
-        self._attend = attend
+    def __init__(self, context: Context, node: Node, attend: PagedAttend) -> None:
+        self._attend, self._sizes = attend, (attend.query.shape[3], node.shape[3])
         (self.buffer,) = attend.cache.buffers_read
         self.keys = attend.table.shape[1] * PAGE  # the most that the table has room for
         # The offset is read from the weights, so that equal layers share their kernels.
         offset = context.stage(Formula(axes_of([1]), const(attend.offset // PAGE, "int64")), "int64")(0)
-        own = attend.key.shape[1] * (attend.key.shape[3] + attend.value.shape[3])
+        own = attend.key_heads * (self._sizes[0] + self._sizes[1])
         self._offset = indirect(offset, attend.cache.shape[1] // PAGE - own + 1) * PAGE
 
     def position(self, batch: IndexLike, token: IndexLike) -> Index:
-        return minimum(indirect(self._attend.starts(batch), self.keys) + token, self.keys - 1)
+        """That of the last key which the token sees."""
+        start = self._attend.starts(batch)
+        if not self._attend.key:
+            return indirect(start - 1, self.keys)
+        return minimum(indirect(start, self.keys) + token, self.keys - 1)
 
     def index(self, is_value: bool, batch: IndexLike, head: IndexLike, position: Index, element: IndexLike) -> Shape:
         attend = self._attend
-        _, heads, _, depth = attend.key.shape
-        start, size = (heads * PAGE * depth, attend.value.shape[3]) if is_value else (ZERO, depth)
+        start, size = self._sizes[0] * (attend.key_heads * PAGE * is_value), self._sizes[is_value]
         page = indirect(attend.table(batch, position // PAGE), attend.cache.shape[0])
         return page, self._offset + start + (as_index(head) * PAGE + position % PAGE) * size + element
 
 
 def lower_paged_attention(context: Context, node: Node, attend: PagedAttend) -> None:
-    pages = _Pages(context, attend)
-    _store_new_tokens(context, node, attend, pages)
+    pages = _Pages(context, node, attend)
+    if attend.key and attend.value:
+        _store_new_tokens(context, node, (attend.key, attend.value), pages)
 
     batches, heads, tokens, depths = attend.query.shape
-    sharing = heads // attend.key.shape[1]
+    sharing = heads // attend.key_heads
     # For one token, the heads that share their keys become the rows, so that the keys are read once.
     is_folded = tokens is ONE
-    extents = batches, *((attend.key.shape[1], sharing) if is_folded else (heads, tokens)), node.shape[3]
+    extents = batches, *((as_index(attend.key_heads), sharing) if is_folded else (heads, tokens)), node.shape[3]
     names = ("batch", "head", "row", "column", "key", "depth")
     axes = batch, head, row, column, key, depth = tuple(map(Axis, names, (*extents, pages.keys, depths)))
     own_head, token = (head.index * sharing + row, ZERO) if is_folded else (head.index, row.index)
@@ -75,7 +79,8 @@ def lower_paged_attention(context: Context, node: Node, attend: PagedAttend) -> 
     position = pages.position(batch, token)
     start = maximum(position - attend.window + 1, 0) if attend.window else ZERO
     start = position // attend.chunk * attend.chunk if attend.chunk else start
-    score = replace_terms(attend.score, {Slot("product", ()): Slot("product", (batch, head, row, key))})
+    score = attend.score(batch, own_head, token, key)
+    score = replace_terms(score, {Slot("product", ()): Slot("product", (batch, head, row, key))})
     score = where(non_negative(position - key) & non_negative(key - start), score, -math.inf)
 
     context.allocate(node, [0, 2, 1, 3])
@@ -87,10 +92,10 @@ def lower_paged_attention(context: Context, node: Node, attend: PagedAttend) -> 
     context.anchor(node, PagedAttention(*fields))  # type: ignore[arg-type]
 
 
-def _store_new_tokens(context: Context, node: Node, attend: PagedAttend, pages: _Pages) -> None:
+def _store_new_tokens(context: Context, node: Node, keys_and_values: tuple[Formula, Formula], pages: _Pages) -> None:
     """Keys and values of one shape share a loop."""
     stores: dict[tuple[Axis, ...], list[Store]] = {}
-    for is_value, new in ((False, attend.key), (True, attend.value)):
+    for is_value, new in zip((False, True), keys_and_values, strict=True):
         batch, head, token, element = axes_of(new.shape)
         index = pages.index(is_value, batch, head, pages.position(batch, token), element)
         store = Store(pages.buffer, index, new(batch, head, token, element), TRUE, "set")

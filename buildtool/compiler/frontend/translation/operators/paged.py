@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.ir.graph import PagedAttend
-from buildtool.compiler.ir.value import Slot, apply
+from buildtool.compiler.ir.graph import PAGE, PagedAttend
+from buildtool.compiler.ir.value import Formula, Slot, apply, axes_of
 
 
 @translates("buildtool::paged_attention")
@@ -26,6 +26,8 @@ def paged_attention(
 ) -> Tensor:
     product = Slot("product", ())
     score = apply("tanh", product * (scale / softcap)) * softcap if softcap else product * scale
+    scores = Formula(axes_of((*query.shape[:3], table.shape[1] * PAGE)), score)
     operands = (x.formula for x in (query, key, value, cache, table, starts))
-    operation = PagedAttend(*operands, score, sinks.formula if sinks else None, offset, window, chunk)  # type: ignore[call-arg, arg-type]
+    settings = key.shape[1].at({}), offset, window, chunk
+    operation = PagedAttend(*operands, scores, sinks.formula if sinks else None, *settings)  # type: ignore[call-arg, arg-type]
     return b.add(operation, b.shape, b.dtype)
