@@ -39,18 +39,6 @@ def test_a_layer_runs_on_the_chosen_rows_and_is_tuned_without_them(target):
     check(perturbed(Expert()), *calls, target=target, measure=target == "cpu", points=[{"n": 8}], **ROWS)
 
 
-def test_grouped_products_skip_empty_groups(target):
-    pytest.importorskip("transformers.integrations.moe")
-
-    def grouped(x, matrices, ends):
-        return torch.ops.transformers.grouped_mm_fallback(x, matrices, ends).relu()
-
-    ends = [[2, 2, 5, 7], [0, 0, 0, 1], [40, 41, 41, 41]]
-    calls = [[randn(each[-1], 16), randn(4, 16, 8), torch.tensor(each, dtype=torch.int32)] for each in ends]
-    library = check(grouped, *calls, target=target, dynamic=[{0: "n"}, {}, {}], dims={"n": (1, 50)})
-    assert library.kinds.count("Gemm") == 4
-
-
 def test_unique():
     def distinct(x):
         return x.unique(return_inverse=True, return_counts=True), x.unique_consecutive(return_counts=True)

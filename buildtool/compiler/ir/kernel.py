@@ -164,11 +164,13 @@ class GroupedGemm(Gemm):
     """A GEMM whose groups read from data which rows and which matrix they take, as in MegaBlocks.
 
     A group has `rows_end` rows, perhaps none. The guards of `left` and of the stores hide the others, so a back end
-    may skip them. `typical_rows` is what it should plan for.
+    may skip them. `typical_rows` is what it should plan for. `matrix` says which of the `matrices` in `right` it takes.
     """
 
     rows_end: Index
     typical_rows: Index
+    matrix: Index
+    matrices: Index
     depends_on_data = True
 
 

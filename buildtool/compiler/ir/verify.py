@@ -10,7 +10,7 @@ from functools import partial
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Function, Region, every_node
 from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Symbol, dense_strides, flatten, maximum, product
-from buildtool.compiler.ir.kernel import Gemm, Kernel, Store
+from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel, Store
 from buildtool.compiler.ir.loop_program import LoopProgram
 from buildtool.compiler.ir.panels import Panels
 from buildtool.compiler.ir.printer import show
@@ -105,10 +105,13 @@ def _verify_kernel(kernel: Kernel, name: str, has_panels: bool) -> None:
 def _is_in_panels(kernel: Kernel, body: Gemm, elements: Index) -> bool:
     if elements.symbols:
         return True  # one offset may then be spelled in several ways
-    panels, axes = Panels(kernel.dtypes[body.left.buffer]), (body.group, body.column, body.tap, body.depth)
-    extents = body.group.extent, body.column.extent, body.tap.extent
+    panels, axes = Panels(kernel.dtypes[body.left.buffer]), (body.column, body.tap, body.depth)
+    matrix, matrices = (
+        (body.matrix, body.matrices) if isinstance(body, GroupedGemm) else (body.group.index, body.group.extent)
+    )
+    extents = matrices, body.column.extent, body.tap.extent
     shape = panels.shape(*extents, elements // maximum(product(panels.shape(*extents, ONE)), 1))
-    return body.right.index[0] is flatten(panels.packed(*(axis.index for axis in axes)), dense_strides(shape))
+    return body.right.index[0] is flatten(panels.packed(matrix, *(axis.index for axis in axes)), dense_strides(shape))
 
 
 def _is_contiguous(operand: Load, axis: Axis) -> bool:

@@ -9,7 +9,7 @@ from buildtool.compiler.ir import graph
 from buildtool.compiler.ir.graph import Function, Node, Origin
 from buildtool.compiler.ir.loop_program import LoopProgram
 from buildtool.compiler.ir.program import Enter, Leave, Port
-from buildtool.compiler.lowering import attention, control, convolution, loops, matmul, paged_attention
+from buildtool.compiler.lowering import attention, control, convolution, experts, loops, matmul, paged_attention
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.options import LowerOptions
 from buildtool.compiler.passes.editing import constant_nodes
@@ -39,6 +39,7 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Softmax: loops.lower_softmax,
     graph.Linear: matmul.lower_linear,
     graph.MatMul: matmul.lower_matmul,
+    graph.GroupedLinear: experts.lower_grouped_linear,
     graph.Convolution: convolution.lower_convolution,
     graph.Attend: attention.lower_attention,
     graph.PagedAttend: paged_attention.lower_paged_attention,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Linear, MatMul, Node
+from buildtool.compiler.ir.graph import Linear, MatMul, Node, Quantisation
 from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_index, product, unflatten
 from buildtool.compiler.ir.kernel import Gemm, Store, result_slot
 from buildtool.compiler.ir.panels import Panels
@@ -30,6 +30,11 @@ def suits_gemm(context: Context, node: Node, *extents: Index) -> bool:
     return dtypes.computed_as(node.dtype) == "float32" and node.name not in context.constant and filled
 
 
+def quantisation_of(context: Context, node: Node, weight: Formula) -> Quantisation:
+    fits = node.quantised == "fp8" or weight.shape[-1].bounds[1] <= _DEEPEST_FOR_INTEGERS
+    return node.quantised if fits and context.is_constant(weight) else ""
+
+
 def gemm_axes(*extents: IndexLike) -> tuple[Axis, ...]:
     names = ("group", "row", "column", "tap", "depth")
     return tuple(Axis(name, as_index(extent)) for name, extent in zip(names, extents, strict=True))
@@ -38,7 +43,7 @@ def gemm_axes(*extents: IndexLike) -> tuple[Axis, ...]:
 def gemm(context: Context, axes: Sequence[Axis], operands: Operands, left: Value, right: Value, store: Store) -> Gemm:
     """`left` is an operand already; `right` is packed here."""
     group, row, column, tap, depth = axes
-    packed = _packed(context, Formula((group, column, tap, depth), right), operands)
+    packed = packed_operand(context, Formula((group, column, tap, depth), right), operands)
     assert isinstance(left, Load) and isinstance(packed, Load)
     return Gemm(group, row, column, tap, depth, left, packed, operands.arithmetic, (store,))
 
@@ -60,7 +65,7 @@ def lower_gemm(
     context.anchor(node, gemm(context, axes, operands, left, right, store))
 
 
-def _packed(context: Context, right: Formula, operands: Operands) -> Value:
+def packed_operand(context: Context, right: Formula, operands: Operands) -> Value:
     packed, source = _in_layout(context, right, operands), right.value
     if (
         isinstance(source, Load)
@@ -115,13 +120,12 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
     if not suits_gemm(context, node, depths):
         _sum_linear(context, node, linear)
         return
-    fits = node.quantised == "fp8" or (node.quantised == "int8" and depths.bounds[1] <= _DEEPEST_FOR_INTEGERS)
-    quantisation = node.quantised if fits and context.is_constant(weight) else ""
+    quantisation = quantisation_of(context, node, weight)
     if not quantisation and product(x.shape[:-1]) is ONE and context.rules.prefers_gemv(columns, depths):
         # In a GEMM's own layout, so that entry points with more rows share the copy.
         group, _, column, tap, depth = gemm_axes(ONE, ONE, columns, ONE, depths)
         right = Formula((group, column, tap, depth), weight(column, depth))
-        stored = _packed(context, right, choose_operands(context, node, depths))
+        stored = packed_operand(context, right, choose_operands(context, node, depths))
         _sum_linear(context, node, Linear(x, Formula((column, depth), stored), bias))
         return
     depths = quantised.padded_depth(depths) if quantisation else depths

@@ -37,6 +37,7 @@ class Rules(ABC):
     packs_panels = False
     uses_winograd = False
     widens_groups = False  # of a convolution, where a tile would be mostly padding
+    rows_in_group = 256  # the most that one group of a grouped GEMM has
     window_alignment = 1  # in elements, for a convolution that reads a row of its window at once
 
     @abstractmethod
@@ -89,6 +90,7 @@ class CpuRules(Rules):
 
 class GpuRules(Rules):
     launches_triton = has_costly_launches = has_narrow_backward = widens_groups = True
+    rows_in_group = 128  # one tile
     window_alignment = 8  # 16 bytes of a 16-bit dtype
 
     def __init__(self, target: GpuTarget) -> None:

@@ -14,6 +14,7 @@ from buildtool.compiler.ir.graph import (
     FloatPrecision,
     Function,
     Graph,
+    GroupedLinear,
     Linear,
     Node,
     PagedAttend,
@@ -37,7 +38,9 @@ def assign_precision(graph: Graph, precision: Precision) -> Graph:
     steps = STEPS if graph.generation else ()  # the generator reads their logits as fp32
     functions = tuple(_assigned(f, assignment, None if f.name in steps else precision.output) for f in graph.functions)
     nodes = [node for function in functions for node in every_node(function.nodes)]
-    reached = {(_module_of(node), isinstance(node.operation, Linear)) for node in nodes if node.origin.operator}
+    reached = {
+        (_module_of(node), isinstance(node.operation, Linear | GroupedLinear)) for node in nodes if node.origin.operator
+    }
     for override in precision.overrides:
         quantises = override.use in QUANTISED
         if not any(override in assignment.overrides(module) for module, linear in reached if linear or not quantises):
@@ -57,7 +60,9 @@ def idle_quantisation(graph: Graph, precision: Precision) -> str | None:
         varying: set[str] = set()
         for node in every_node(function.nodes):
             operation = node.operation
-            has_weights = isinstance(operation, Linear) and varying.isdisjoint(operation.weight.buffers_read)
+            has_weights = isinstance(operation, Linear | GroupedLinear) and varying.isdisjoint(
+                operation.weight.buffers_read
+            )
             if has_weights and assignment.of(_module_of(node))[1]:
                 return None
             if getattr(operation, "role", "") in ("input", "state") or not varying.isdisjoint(operation.buffers_read):

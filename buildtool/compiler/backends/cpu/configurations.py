@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from buildtool.compiler.backends.cpu.gemm_cost_model import GemmCostModel
 from buildtool.compiler.backends.cpu.kernels import runs_on_amx
 from buildtool.compiler.backends.ranking import Problem, Settings
-from buildtool.compiler.ir.kernel import Attention, Gemm
+from buildtool.compiler.ir.kernel import Attention, Gemm, GroupedGemm
 from buildtool.compiler.ir.panels import PANEL
 from buildtool.targets import CpuTarget
 
@@ -24,11 +24,17 @@ def paged_attention(problem: Problem[Attention, CpuTarget]) -> list[Settings]:
     return [{"block_rows": 240, "block_keys": 64 if problem.body.row.extent.constant else 256}]
 
 
-def gemm(problem: Problem[Gemm, CpuTarget]) -> list[Settings]:
+def gemm(problem: Problem[Gemm, CpuTarget] | Problem[GroupedGemm, CpuTarget]) -> list[Settings]:
     model = GemmCostModel(problem.kernel, problem.body, problem.sizes, problem.target)
     if runs_on_amx(problem.body, problem.target):
         return _for_amx(model)[: problem.most]
     return model.ranked(problem.most, problem.wide)
+
+
+def grouped_gemm(problem: Problem[GroupedGemm, CpuTarget]) -> list[Settings]:
+    """A block takes all of a group's rows, so that weights are read once, and few columns, since groups are uneven."""
+    whole = {"block_rows": max(problem.body.row.extent.bounds[1], 1), "block_columns": 256}
+    return [settings | whole for settings in gemm(problem)[:1]]
 
 
 def faults(settings: Mapping[str, int], target: CpuTarget) -> Iterator[str]:

@@ -28,6 +28,7 @@ from buildtool.compiler.ir.kernel import (
     AttentionBackward,
     Body,
     Gemm,
+    GroupedGemm,
     Kernel,
     Loop,
     PagedAttention,
@@ -163,7 +164,13 @@ class KernelWriter:
                     values.store_all(self.kernel.body.stores, bindings)
         self._function("void", name, "const bt_block *block", values)
 
-    def gemm(self, body: Gemm) -> list[str]:
+    def grouped_gemm(self, body: GroupedGemm) -> list[str]:
+        values = self._values()
+        values.line(f"return (bt_group){{{values.index(body.rows_end)}, {values.index(body.matrix)}}};")
+        self._function("bt_group", "describe", "int64_t group", values)
+        return self.gemm(body, f", describe, {c_index(body.typical_rows)}")
+
+    def gemm(self, body: Gemm, grouping: str = "") -> list[str]:
         values, left = self._values(), substitute(body.left, {body.depth: ZERO})
         assert isinstance(left, Load)
         with values.loop(body.row, "first_row", "first_row + rows"), values.loop(body.tap, unroll=True):
@@ -178,7 +185,7 @@ class KernelWriter:
         self._function("void", "locate", "int64_t group, int64_t first_row, int64_t rows, const void **starts", values)
         self._block_function("epilogue", [body.group], body.row, body.column, None)
         extents = ", ".join(c_index(axis.extent) for axis in (*body.axes, body.tap, body.depth))
-        fields = f"arguments, {extents}, (const char *)arguments->{body.right.buffer}, locate, epilogue"
+        fields = f"arguments, {extents}, (const char *)arguments->{body.right.buffer}, locate, epilogue{grouping}"
         call = f"bt_run_gemm(frame, &gemm, &bt_tiles_{microkernel_set(self.kernel)}, configuration);"
         if runs_on_amx(body, self.target):
             call = f"bt_run_amx_gemm_{microkernel_set(self.kernel)}(frame, &gemm, configuration);"

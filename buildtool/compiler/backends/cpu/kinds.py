@@ -9,7 +9,16 @@ from typing import Any
 from buildtool.compiler.backends.cpu import configurations as search
 from buildtool.compiler.backends.cpu.kernels import KernelWriter, microkernel_set, runs_on_amx
 from buildtool.compiler.backends.ranking import Problem, Settings
-from buildtool.compiler.ir.kernel import Attention, AttentionBackward, Body, Gemm, Kernel, Loop, PagedAttention
+from buildtool.compiler.ir.kernel import (
+    Attention,
+    AttentionBackward,
+    Body,
+    Gemm,
+    GroupedGemm,
+    Kernel,
+    Loop,
+    PagedAttention,
+)
 from buildtool.targets import CpuTarget
 
 Support = list[tuple[str, str | None]]  # files in `support`, each with the set of microkernels to compile it for
@@ -40,6 +49,7 @@ def _attention_backward_support(kernel: Kernel, *_: object) -> Support:
 KINDS: dict[type[Body], CpuKind] = {
     Loop: CpuKind(KernelWriter.loop),
     Gemm: CpuKind(KernelWriter.gemm, _gemm_support, search.gemm),
+    GroupedGemm: CpuKind(KernelWriter.grouped_gemm, _gemm_support, search.grouped_gemm),
     Attention: CpuKind(KernelWriter.attention, _attention_support, search.attention),
     PagedAttention: CpuKind(KernelWriter.paged_attention, _attention_support, search.paged_attention),
     AttentionBackward: CpuKind(KernelWriter.attention_backward, _attention_backward_support),

@@ -10,6 +10,7 @@ from buildtool.compiler.backends.gpu.codegen.attention import AttentionWriter
 from buildtool.compiler.backends.gpu.codegen.attention_backward import AttentionBackwardWriter
 from buildtool.compiler.backends.gpu.codegen.depthwise import DepthwiseWriter, shared_window
 from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter
+from buildtool.compiler.backends.gpu.codegen.grouped_gemm import GroupedGemmWriter
 from buildtool.compiler.backends.gpu.codegen.loops import PointwiseWriter, ReductionWriter, reduces_rows
 from buildtool.compiler.backends.gpu.codegen.paged_attention import PagedAttentionWriter
 from buildtool.compiler.backends.gpu.codegen.signature import AMD_OPTIONS
@@ -19,12 +20,14 @@ from buildtool.compiler.backends.gpu.codegen.specialised_gemm import Specialised
 from buildtool.compiler.backends.gpu.codegen.user_kernel import UserKernelWriter
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
 from buildtool.compiler.backends.gpu.search import configurations as search
+from buildtool.compiler.backends.gpu.search.grouped_gemm import grouped_gemm
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir.kernel import (
     Attention,
     AttentionBackward,
     Body,
     Gemm,
+    GroupedGemm,
     Kernel,
     Loop,
     PagedAttention,
@@ -48,6 +51,7 @@ _REDUCTION = GpuKind(search.reduction, ReductionWriter)
 _DEPTHWISE = GpuKind(search.depthwise, DepthwiseWriter)
 _KINDS: dict[type[Body], GpuKind] = {
     Gemm: GpuKind(search.gemm, GemmWriter, SpecialisedGemmWriter, has_cost_model=True),
+    GroupedGemm: GpuKind(grouped_gemm, GroupedGemmWriter, has_cost_model=True),
     Attention: GpuKind(search.attention, AttentionWriter, SpecialisedAttentionWriter),
     PagedAttention: GpuKind(search.paged_attention, PagedAttentionWriter),
     AttentionBackward: GpuKind(search.attention_backward, AttentionBackwardWriter),

@@ -37,6 +37,7 @@ _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
+_GROUPED_MATMULS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")  # rows, matrices, and where runs end
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
 _QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -74,13 +75,15 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         kwargs, module = kwargs or {}, self._module()
         if not isinstance(operator, OpOverload) or operator.is_view or kwargs.get("out") is not None:
             return operator(*args, **kwargs)
-        is_matmul = operator.overloadpacket in MATMULS
-        last = args[1] if operator.overloadpacket is aten.convolution else args[-1] if is_matmul else None
+        is_grouped, is_convolution = operator.name() in _GROUPED_MATMULS, operator.overloadpacket is aten.convolution
+        is_matmul = is_grouped or operator.overloadpacket in MATMULS
+        last = args[1] if is_grouped or is_convolution else args[-1] if is_matmul else None
         weight = self._weights.get(last.untyped_storage().data_ptr()) if isinstance(last, torch.Tensor) else None
         floats, quantised = self._assignment.of(owner(module, weight) if weight else module)
-        if quantised and weight and last is args[-1] and last.dim() > 1 and last.dtype in _QUANTISABLE:
-            *added, rows, _ = args
-            result = operator(*added, _quantised(rows, -1, quantised), _quantised(last, -2, quantised), **kwargs)
+        at = 1 if is_grouped else len(args) - 1
+        if quantised and weight and last is args[at] and args[at].dim() > 1 and args[at].dtype in _QUANTISABLE:
+            pair = _quantised(args[at - 1], -1, quantised), _quantised(args[at], -2, quantised)
+            result = operator(*args[: at - 1], *pair, *args[at + 1 :], **kwargs)
             return _rounded(result, floats) if floats in ("bf16", "fp16") else result
         multiplies = is_matmul or operator.overloadpacket in _ATTENTION
         if floats == "fp32" or (floats in ("tf32", "amp") and not multiplies):

@@ -32,7 +32,6 @@ from buildtool.compiler.ir.index import (
     Index,
     IndexLike,
     Shape,
-    Symbol,
     as_index,
     maximum,
     minimum,
@@ -168,7 +167,6 @@ class Builder:
         self._prefix, self._size_numbers = prefix, size_numbers or itertools.count()
         self._open_reductions = 0
         self._in_regions: set[str] = set()
-        self._region_sizes: dict[Index, Symbol] = {}
 
     @property
     def outer_nodes(self) -> tuple[Node, ...]:
@@ -258,13 +256,6 @@ class Builder:
         symbol = DataSymbol(f"?{next(self._size_numbers)}", low, max(as_index(limit).bounds[1], low), 1)
         self.add(Measure(symbol, cast(value, "int64"), as_index(limit), message), (), "int64")
         return symbol.index
-
-    def size_within_region(self, value: Value, limit: Index, message: str) -> Index:
-        """A positive unbacked size for the open region. Regions reuse one symbol, so that they share kernels."""
-        if limit not in self._region_sizes:
-            self._region_sizes[limit] = DataSymbol(f"?{next(self._size_numbers)}", 1, max(limit.bounds[1], 1), 1)
-        self.add(Measure(self._region_sizes[limit], value, limit, message), (), "int64")
-        return self._region_sizes[limit].index
 
     def result_size(self, value: Value, low: int = 0, limit: IndexLike = UNBOUNDED) -> Index:
         """The operator's unbacked size, checked against what the model has asserted about it."""

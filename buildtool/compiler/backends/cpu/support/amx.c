@@ -79,6 +79,7 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
     const bt_grid *g = &p->grid;
     const bt_gemm *gemm = g->gemm;
     const bt_cell cell = bt_cell_of(g, task);
+    if (cell.rows <= 0) return;
     const int64_t taps = gemm->taps, per_tap = bt_ceil_div(cell.rows, LINES), tiles = bt_ceil_div(cell.rows, SIDE);
     float *sums = scratch;
     const char **starts = (const char **)(sums + SIDE * SIDE);
@@ -95,7 +96,7 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
     bt_configure_amx();
     const int64_t fetched = bt_ceil_div(LINES, tiles);
     for (int64_t panel = cell.first_panel; panel < cell.end_panel; panel += 2) {
-        const char *right = bt_panel_at(g, cell.group, panel);
+        const char *right = bt_panel_at(g, cell.matrix, panel);
         const uintptr_t following = (uintptr_t)bt_panel_after(g, task, &cell, panel);
         for (int64_t row = 0; row < cell.rows; row += SIDE) {
             const bool tall = cell.rows - row > LINES, wide = panel + 1 < cell.end_panel;

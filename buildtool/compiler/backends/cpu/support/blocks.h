@@ -13,7 +13,7 @@ typedef struct {
 } bt_grid;
 
 typedef struct {
-    int64_t group, first_row, rows, first_panel, end_panel;
+    int64_t group, matrix, first_row, rows, first_panel, end_panel; /* `rows` is not positive for an empty block */
 } bt_cell;
 
 BT_INLINE int64_t bt_tasks_of(const bt_grid *g) { return g->gemm->groups * g->row_blocks * g->column_blocks; }
@@ -55,21 +55,24 @@ BT_INLINE bt_cell bt_cell_of(const bt_grid *g, int64_t task) {
     const int64_t down = g->down_first ? within % g->row_blocks : within / g->column_blocks;
     const int64_t across = g->down_first ? within / g->row_blocks : within % g->column_blocks;
     const int64_t first_row = down * g->row_tiles / g->row_blocks * g->tile_rows;
-    const int64_t end_row = bt_min((down + 1) * g->row_tiles / g->row_blocks * g->tile_rows, g->gemm->rows);
-    return (bt_cell){task / per_group, first_row, end_row - first_row,
+    const bt_gemm *gemm = g->gemm;
+    const int64_t number = task / per_group;
+    const bt_group group = gemm->describe ? gemm->describe(gemm->arguments, number) : (bt_group){gemm->rows, number};
+    const int64_t end_row = bt_min((down + 1) * g->row_tiles / g->row_blocks * g->tile_rows, group.rows);
+    return (bt_cell){number, group.matrix, first_row, end_row - first_row,
                      across * g->column_tiles / g->column_blocks * g->tile_panels,
                      bt_min((across + 1) * g->column_tiles / g->column_blocks * g->tile_panels, g->panels)};
 }
 
-BT_INLINE const char *bt_panel_at(const bt_grid *g, int64_t group, int64_t panel) {
-    return g->gemm->right + (group * g->panels + panel) * g->panel_bytes;
+BT_INLINE const char *bt_panel_at(const bt_grid *g, int64_t matrix, int64_t panel) {
+    return g->gemm->right + (matrix * g->panels + panel) * g->panel_bytes;
 }
 
 /* The panels that this thread will probably multiply by next. */
 BT_INLINE const char *bt_panel_after(const bt_grid *g, int64_t task, const bt_cell *cell, int64_t panel) {
-    if (panel + g->tile_panels < cell->end_panel) return bt_panel_at(g, cell->group, panel + g->tile_panels);
+    if (panel + g->tile_panels < cell->end_panel) return bt_panel_at(g, cell->matrix, panel + g->tile_panels);
     const bt_cell next = bt_cell_of(g, bt_min(task + 1, bt_tasks_of(g) - 1));
-    return bt_panel_at(g, next.group, next.first_panel);
+    return next.rows > 0 ? bt_panel_at(g, next.matrix, next.first_panel) : bt_panel_at(g, cell->matrix, panel);
 }
 
 BT_INLINE void bt_finish_tile(const bt_grid *g, const bt_cell *cell, int64_t row, int64_t rows, int64_t panel, float *sums) {

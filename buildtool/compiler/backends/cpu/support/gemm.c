@@ -45,13 +45,14 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
     const bt_grid *g = &p->grid;
     const bt_gemm *gemm = g->gemm;
     const bt_cell cell = bt_cell_of(g, task);
+    if (cell.rows <= 0) return;
     const void **starts = (const void **)((char *)scratch + SUMS_BYTES);
     bt_microkernel_job job = {
         .tap_stride = cell.rows, .panel_bytes = g->panel_bytes, .sums = scratch, .sums_stride = g->tile_panels * BT_PANEL};
 
     gemm->locate(gemm->arguments, cell.group, cell.first_row, cell.rows, starts);
     for (int64_t panel = cell.first_panel; panel < cell.end_panel; panel += g->tile_panels) {
-        job.right = bt_panel_at(g, cell.group, panel);
+        job.right = bt_panel_at(g, cell.matrix, panel);
         for (int64_t tap = 0; tap < gemm->taps; tap += p->stretch_taps) {
             for (int64_t step = 0; step < p->steps; step += p->stretch_steps) {
                 job.rows = starts + tap * cell.rows;
@@ -72,10 +73,11 @@ void bt_run_gemm(bt_frame *frame, const bt_gemm *gemm, const bt_microkernel_set 
     if (!gemm->groups || !gemm->rows || !gemm->columns) return;
     const int64_t taps = gemm->taps, most_rows = bt_min(MOST_BLOCK_ROWS, MOST_STARTS / taps);
     const int64_t steps = gemm->depth / set->depth_per_step, stretch = configuration[3] / set->depth_per_step;
+    const bool is_thin = (gemm->describe ? gemm->typical_rows : gemm->rows) <= BT_THIN_ROWS;
     plan p = {
         .grid = {.gemm = gemm,
-                 .tile_rows = bt_min(BT_ROWS_FOR(configuration[0]), most_rows),
-                 .tile_panels = gemm->rows <= BT_THIN_ROWS ? BT_WIDEST_TILE : configuration[0],
+                 .tile_rows = bt_min(is_thin ? BT_THIN_ROWS : BT_ROWS_FOR(configuration[0]), most_rows),
+                 .tile_panels = is_thin ? BT_WIDEST_TILE : configuration[0],
                  .panel_bytes = taps * steps * set->step_bytes},
         .set = set,
         .steps = steps,

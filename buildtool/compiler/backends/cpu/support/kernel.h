@@ -17,12 +17,19 @@ typedef struct {
 typedef void (*bt_block_function)(const void *arguments, const bt_block *block);
 
 typedef struct {
+    int64_t rows, matrix;
+} bt_group;
+
+typedef struct {
     const void *arguments;
     int64_t groups, rows, columns, taps, depth;
     const char *right;
     /* Sets `starts[tap * rows + row]` for a block of rows. */
     void (*locate)(const void *arguments, int64_t group, int64_t first_row, int64_t rows, const void **starts);
     bt_block_function epilogue;
+    /* The rest is only for a grouped GEMM, whose groups have up to `rows` rows and choose their matrices. */
+    bt_group (*describe)(const void *arguments, int64_t group);
+    int64_t typical_rows;
 } bt_gemm;
 
 /* `configuration` is the tile's panels, then a block's rows, columns and depth, and whether tasks walk down first. */

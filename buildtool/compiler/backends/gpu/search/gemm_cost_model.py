@@ -25,7 +25,7 @@ from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
 from buildtool.targets import GpuTarget
 
-_MOST_CACHED_BYTES = 16 << 20  # of one operand, beside all else that passes through the cache
+MOST_CACHED_BYTES = 16 << 20  # of one operand, beside all else that passes through the cache
 _GROUP_HEIGHT = 2048  # rows; the tiles that run at once then cover about a square
 _SPECIALISED_TILES = (
     *((COOPERATIVE, *sides) for sides in ((128, 128), (128, 192), (128, 256), (256, 128), (256, 192))),
@@ -113,7 +113,7 @@ class GemmCostModel:
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
-        self.prefetch = int(target.capability >= 90 and 0 < weights <= _MOST_CACHED_BYTES)
+        self.prefetch = int(target.capability >= 90 and 0 < weights <= MOST_CACHED_BYTES)
 
     def ranked(self, most: int) -> list[Settings]:
         ranked = sorted(self.space(), key=self.cost)
@@ -124,7 +124,7 @@ class GemmCostModel:
 
     def _group_rows(self, s: Settings) -> int:
         """Row by row, a right operand that the cache cannot hold would come from memory for each row of tiles."""
-        is_cached = self.columns * self.taps * self.depth * self.size <= _MOST_CACHED_BYTES
+        is_cached = self.columns * self.taps * self.depth * self.size <= MOST_CACHED_BYTES
         return 1 if is_cached or self.most_rows <= s["block_rows"] else _GROUP_HEIGHT // s["block_rows"]
 
     def space(self) -> Iterator[Settings]:
