@@ -14,21 +14,24 @@ from buildtool.compiler.backends.host import arena_bytes, generation_limits, pro
 from buildtool.compiler.constant_folding import add_fold_to_library, fold
 from buildtool.compiler.ir import serialise
 from buildtool.compiler.ir.dump import Dump
-from buildtool.compiler.ir.graph import Graph, Result
+from buildtool.compiler.ir.graph import Function, Graph, Result
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Buffer, Choice, EntryPoint, Launch, Port, Program, Tuning
 from buildtool.compiler.ir.term import deep_recursion
 from buildtool.compiler.ir.verify import verify_preparation, verify_program
 from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.lowering.rules import rules_for
+from buildtool.compiler.lowering.sampling import add_sampling
 from buildtool.compiler.options import BuildEnvironment, LowerOptions, TuneOptions
 from buildtool.compiler.passes.precision import assign_precision
+from buildtool.compiler.passes.specialise import specialised
 from buildtool.compiler.runtime import header
 from buildtool.compiler.schedule.constants import Preparation
 from buildtool.compiler.schedule.stand_in_sizes import with_sizes_from_data
 from buildtool.compiler.toolchain.c_compiler import Toolchain, Unit, digest_of
 from buildtool.compiler.tuning import tune
 from buildtool.formats.aliases import released_name, with_released_keys
+from buildtool.formats.generation import DECODE, DECODE_ONE, PREFILL, SEQUENCES
 from buildtool.targets import TARGETS
 
 __all__ = ["Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower"]
@@ -49,10 +52,14 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     for function in graph.functions:
         after("export", function)
     functions = assign_precision(graph, options.precision).functions
+    if graph.generation and rules.has_costly_launches:
+        functions += _for_one_sequence(functions, graph)
     for function in functions:
         after("assign_precision", function)
     for function in passes.optimise(functions, options.disabled_passes, after):
         context = lower_function(function, options)
+        if graph.generation and function.name in (PREFILL, DECODE, DECODE_ONE) and rules.launches_triton:
+            add_sampling(context.program, graph.generation.token_limit)
         after("lower", context.program)
         watches[function.name] = context.watches(function)
         preparation.take_from(context)
@@ -65,17 +72,8 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     preparing = schedule.schedule(preparation.program, frozenset(), rules, Dump(), on_host=True)
     packing = digest_of([(launch.kernel.digest, launch.arguments) for launch in preparing.launches])
     name, precision, stored = options.target.name, options.precision.default, tuple(preparation.stored.values())
-    main = Program(
-        name,
-        precision,
-        graph.dims,
-        entries,
-        stored,
-        flags,
-        packing,
-        tuple(preparation.zeroed.values()),
-        graph.generation,
-    )
+    main = Program(name, precision, graph.dims, entries, stored, flags, packing)
+    main = replace(main, zeroed=tuple(preparation.zeroed.values()), generation=graph.generation)
     prepare = Program(name, precision, (), (preparing,), (), (), packing)
     after("kernels", main)
     after("prepare", prepare)
@@ -84,6 +82,13 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     if options.folding == "load":
         return Lowered(replace(main, fold=prepare), None, watches)
     return Lowered(main, prepare, watches)
+
+
+def _for_one_sequence(functions: Sequence[Function], graph: Graph) -> tuple[Function, ...]:
+    """With one static row, linear layers become GEMVs, which fuse with the norms and activations around them."""
+    (decode,) = (function for function in functions if function.name == DECODE)
+    batches = (dim for dim in graph.dims if dim.name == SEQUENCES and dim.high > 1)
+    return tuple(specialised(decode, DECODE_ONE, dim, 1) for dim in batches)
 
 
 @deep_recursion()

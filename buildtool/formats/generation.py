@@ -1,7 +1,8 @@
 """The names that `generate:` adds to a package."""
 
-PREFILL, DECODE = STEPS = "generate_prefill", "generate_decode"  # entry points, which only the generator calls
-GENERATE = "generate"  # the entry of the reference cases that check those two together
+# Entry points, which only the generator calls. A GPU gets the last: it is DECODE for one sequence, with GEMVs.
+PREFILL, DECODE, DECODE_ONE = STEPS = "generate_prefill", "generate_decode", "generate_decode_one"
+GENERATE = "generate"  # the entry of the reference cases that check those together
 
 TOKENS = "step_tokens"  # in a chunk of a prompt
 LOGITS = "step_logits"  # of those, how many get logits

@@ -180,7 +180,8 @@ class Model(Context):
         self.device = f"cuda:{handle.device}" if library.on_gpu else "cpu"
         self.generation = library.generation
         self._generator = generation.Generator(handle, cache_tokens) if library.generation else None
-        self.decoding_entry = Entry(library.steps[-1], self._contexts) if library.generation else None  # to profile
+        steps = library.steps if library.generation else ()
+        self.steps = {step.name: Entry(step, self._contexts) for step in steps}  # the generator's own, to profile
 
     def __repr__(self) -> str:
         return f"<Model {self.name} {self.version}, {self.target}, {self.precision}>"

@@ -10,7 +10,7 @@ import numpy as np
 
 from buildtool import loader
 from buildtool.errors import UsageError
-from buildtool.formats.generation import CACHE_PAGES, SEQUENCES, TABLE_PAGES
+from buildtool.formats.generation import CACHE_PAGES, DECODE, DECODE_ONE, SEQUENCES, TABLE_PAGES
 from buildtool.formats.tensor_files import StoredTensor, storage_dtype
 from buildtool.messages import suggestion
 from buildtool.package.running import Benchmark, as_inputs
@@ -63,9 +63,11 @@ class GenerationBenchmark:
 
     def decoding_step(self) -> Benchmark:
         """The first step after the prompts, to profile."""
-        assert self.model.generation and self.model.decoding_entry
-        entry, count = self.model.decoding_entry, self.sizes["sequences"]
-        width, cache = self.sizes["prompt"] // self.model.generation.page_tokens + 1, entry.inputs[-1]
+        assert self.model.generation
+        steps, count = self.model.steps, self.sizes["sequences"]
+        entry = steps[DECODE_ONE if count == 1 and DECODE_ONE in steps else DECODE]
+        inputs = {spec.name: spec for spec in entry.inputs}
+        width, cache = self.sizes["prompt"] // self.model.generation.page_tokens + 1, inputs["cache"]
         tensors = {
             "tokens": StoredTensor("int64", np.zeros((count, 1), np.int64)),
             "starts": StoredTensor("int64", np.full(count, self.sizes["prompt"], np.int64)),
@@ -74,5 +76,7 @@ class GenerationBenchmark:
                 cache.dtype, np.zeros((count * width, cache.max_shape[1]), storage_dtype(cache.dtype))
             ),
         }
+        if draws := inputs.get("draws"):
+            tensors["draws"] = StoredTensor("int32", np.zeros((count, draws.max_shape[1]), np.int32))
         sizes = {SEQUENCES: count, TABLE_PAGES: width, CACHE_PAGES: count * width}
         return Benchmark(self.model, entry, sizes, tensors, as_inputs(tensors))

@@ -16,7 +16,16 @@ from buildtool.compiler.ir.graph import GENERATOR, PAGE
 from buildtool.compiler.ir.index import Index, Symbol
 from buildtool.compiler.ir.program import Bind, Buffer, Enter, EntryPoint, Port, Program, Tuning
 from buildtool.compiler.ir.ranges import largest
-from buildtool.formats.generation import CACHE_PAGES, DECODE, LOGITS, PREFILL, SEQUENCES, TABLE_PAGES, TOKENS
+from buildtool.formats.generation import (
+    CACHE_PAGES,
+    DECODE,
+    DECODE_ONE,
+    LOGITS,
+    PREFILL,
+    SEQUENCES,
+    TABLE_PAGES,
+    TOKENS,
+)
 from buildtool.targets import CpuTarget, Target
 
 BLOCK_ALIGNMENT = 256
@@ -93,6 +102,7 @@ def generation_limits(program: Program) -> dict[str, int]:
     return {
         "prefill_entry": names.index(PREFILL),
         "decode_entry": names.index(DECODE),
+        "decode_one_entry": names.index(DECODE_ONE if DECODE_ONE in names else DECODE),
         "first_dim": list(most).index(TOKENS),
         "max_length": program.generation.max_length,
         "max_sequences": most[SEQUENCES],

@@ -34,6 +34,7 @@ buildtool_status bt_end_turn(buildtool_generator *generator, buildtool_status st
 
 static void destroy(buildtool_generator *generator) {
     bt_free_kv_cache(generator);
+    if (generator->device_logits) bt_device_free(generator->context->model, generator->device_logits);
     bt_context_destroy_impl(generator->context, NULL);
     pthread_mutex_destroy(&generator->lock);
     pthread_cond_destroy(&generator->turn_ended);
@@ -41,6 +42,8 @@ static void destroy(buildtool_generator *generator) {
     free(generator->starts);
     free(generator->table);
     free(generator->members);
+    free(generator->draws);
+    free(generator->chosen);
     free(generator->logits);
     free(generator->candidates);
     free(generator);
@@ -53,10 +56,17 @@ static buildtool_status allocate_step(buildtool_generator *g, buildtool_error *e
     g->starts = calloc(sequences, sizeof *g->starts);
     g->table = calloc(sequences * (size_t)limits->table_pages, sizeof *g->table);
     g->members = calloc(sequences, sizeof *g->members);
+    g->draws = calloc(sequences + (size_t)limits->most_logits, sizeof *g->draws);
+    g->chosen = calloc(sequences + (size_t)limits->most_logits, sizeof *g->chosen);
     g->logits = calloc(sequences * vocabulary, sizeof *g->logits);
     g->candidates = calloc(vocabulary, sizeof *g->candidates);
-    if (g->tokens && g->starts && g->table && g->members && g->logits && g->candidates) return BUILDTOOL_OK;
-    return bt_no_memory(error, "the generator");
+    if (!(g->tokens && g->starts && g->table && g->members && g->draws && g->chosen && g->logits && g->candidates))
+        return bt_no_memory(error, "the generator");
+    if (bt_device_type == BUILDTOOL_CPU) return BUILDTOOL_OK;
+    void *logits;
+    BT_TRY(bt_device_allocate(g->context->model, sequences * vocabulary * sizeof(float), &logits, error));
+    g->device_logits = logits;
+    return BUILDTOOL_OK;
 }
 
 buildtool_status bt_generator_create_impl(buildtool_model *model, const buildtool_generator_options *given,

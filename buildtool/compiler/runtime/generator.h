@@ -45,9 +45,16 @@ typedef struct {
     int32_t token;
 } bt_candidate;
 
+/* How to choose one token. backends/gpu/device/sampling.py reads these too. Zeros are greedy. */
+typedef struct {
+    float temperature, top_p;
+    int32_t top_k, unused;
+    uint64_t random;
+} bt_draw;
+
+bt_draw bt_draw_for(const buildtool_request *request, int32_t position);
 /* -1 if the logits hold a NaN or are all masked. `room` takes a candidate for each. */
-int32_t bt_sample(const float *logits, int32_t count, const buildtool_request *request, int32_t position,
-                  bt_candidate *room);
+int32_t bt_sample(const float *logits, int32_t count, const bt_draw *draw, bt_candidate *room);
 
 /* ---- generator.c ---- */
 
@@ -64,7 +71,9 @@ struct buildtool_generator {
     /* Room for one step. */
     int64_t *tokens, *starts, *table;
     buildtool_sequence **members;
-    float *logits;
+    bt_draw *draws;
+    int32_t *chosen;
+    float *logits, *device_logits; /* the second where the steps sample for themselves */
     bt_candidate *candidates;
 };
 
@@ -77,11 +86,14 @@ buildtool_status bt_check_tokens(const buildtool_sequence *sequence, const int32
 
 /* ---- generator_steps.c. The sequences have reserved their pages, and grow only if the step succeeds. ---- */
 
-/* Adds up to a chunk of tokens, and leaves the logits after each of the last `rows` in `logits`. */
+/* Each leaves its rows in `logits`, in host memory. If that is NULL, it makes the generator's `draws` from them, and
+ * leaves the tokens in `chosen`. */
+
+/* Adds up to a chunk of tokens, with a row after each of the last `rows`. */
 buildtool_status bt_prefill(buildtool_sequence *sequence, const int32_t *tokens, int32_t count, int32_t rows,
                             float *logits, buildtool_error *error);
-/* Adds the generator's first `count` tokens to as many of its `members`, and fills its `logits`. */
-buildtool_status bt_decode(buildtool_generator *generator, int32_t count, buildtool_error *error);
+/* Adds the generator's first `count` tokens to as many of its `members`. */
+buildtool_status bt_decode(buildtool_generator *generator, int32_t count, float *logits, buildtool_error *error);
 
 /* ---- requests.c ---- */
 

@@ -4,6 +4,7 @@
 #include "generator.h"
 
 enum { TOKENS, STARTS, TABLE, CACHE, WANTED, INPUTS };
+enum { DRAW_WORDS = sizeof(bt_draw) / sizeof(int32_t) };
 
 static buildtool_tensor tensor_of(const bt_tensor_spec *spec, void *data, int64_t *shape) {
     return (buildtool_tensor){
@@ -25,9 +26,19 @@ static int64_t fill_table(buildtool_generator *generator, int32_t count, int32_t
     return width;
 }
 
+static void sample_on_host(buildtool_generator *generator, int32_t rows) {
+    /* A head may be wider than the embedding, and such a token could not be fed back. */
+    const int32_t width = bt_the_generation.vocabulary, limit = bt_the_generation.token_limit;
+    for (int32_t row = 0; row < rows; row++)
+        generator->chosen[row] = bt_sample(generator->logits + (size_t)row * (size_t)width, width < limit ? width : limit,
+                                           &generator->draws[row], generator->candidates);
+}
+
 static buildtool_status run_step(buildtool_generator *generator, int32_t count, int32_t tokens, int32_t rows,
                                  float *logits, buildtool_error *error) {
-    const int32_t number = tokens == 1 ? bt_the_generation.decode_entry : bt_the_generation.prefill_entry;
+    const int32_t number = tokens > 1   ? bt_the_generation.prefill_entry
+                           : count == 1 ? bt_the_generation.decode_one_entry
+                                        : bt_the_generation.decode_entry;
     const bt_entry *entry = &bt_the_program.entries[number];
     int64_t *wanted = generator->tokens + count * tokens;
     for (int32_t row = 0; tokens > 1 && row < rows; row++) wanted[row] = tokens - rows + row;
@@ -38,19 +49,29 @@ static buildtool_status run_step(buildtool_generator *generator, int32_t count, 
                                  {count, fill_table(generator, count, tokens)},
                                  {generator->cache.capacity, entry->inputs[CACHE].max_shape[1]},
                                  {rows}};
-    buildtool_tensor inputs[INPUTS];
-    for (int32_t i = 0; i < entry->input_count; i++) inputs[i] = tensor_of(&entry->inputs[i], data[i], shapes[i]);
-    inputs[CACHE].device = (buildtool_device){bt_device_type, generator->context->model->options.device};
-    int64_t output_shape[] = {rows, bt_the_generation.vocabulary};
-    buildtool_tensor output = tensor_of(entry->outputs, logits, output_shape);
+    /* A GPU's steps have one more input and one more output, last of all, with which they sample. */
+    const int32_t samples = generator->device_logits != NULL, own = entry->input_count - samples;
+    const buildtool_device device = {bt_device_type, generator->context->model->options.device};
+    buildtool_tensor inputs[INPUTS + 1], outputs[2];
+    for (int32_t i = 0; i < own; i++) inputs[i] = tensor_of(&entry->inputs[i], data[i], shapes[i]);
+    inputs[CACHE].device = device;
+    int64_t logits_shape[] = {rows, bt_the_generation.vocabulary}, draws_shape[] = {rows, DRAW_WORDS};
+    outputs[0] = tensor_of(entry->outputs, logits ? logits : generator->logits, logits_shape);
+    if (samples) {
+        if (logits) memset(generator->draws, 0, (size_t)rows * sizeof(bt_draw));
+        else outputs[0].data = generator->device_logits, outputs[0].device = device;
+        inputs[own] = tensor_of(&entry->inputs[own], generator->draws, draws_shape);
+        outputs[1] = tensor_of(&entry->outputs[1], generator->chosen, draws_shape);
+    }
 
     const buildtool_call call = {.size = sizeof call,
                                  .entry = number,
                                  .inputs = inputs,
                                  .input_count = entry->input_count,
-                                 .outputs = &output,
-                                 .output_count = 1};
+                                 .outputs = outputs,
+                                 .output_count = entry->output_count};
     BT_TRY(bt_run_impl(generator->context, &call, error));
+    if (!logits && !samples) sample_on_host(generator, rows);
     for (int32_t i = 0; i < count; i++) generator->members[i]->length += tokens;
     return BUILDTOOL_OK;
 }
@@ -63,8 +84,8 @@ buildtool_status bt_prefill(buildtool_sequence *sequence, const int32_t *tokens,
     return run_step(generator, 1, count, rows, logits, error);
 }
 
-buildtool_status bt_decode(buildtool_generator *generator, int32_t count, buildtool_error *error) {
-    return run_step(generator, count, 1, count, generator->logits, error);
+buildtool_status bt_decode(buildtool_generator *generator, int32_t count, float *logits, buildtool_error *error) {
+    return run_step(generator, count, 1, count, logits, error);
 }
 
 /* ---- Appending given tokens ---- */
@@ -75,8 +96,9 @@ static buildtool_status append_in_chunks(const buildtool_addition *addition, bui
     for (int32_t done = 0; done < addition->token_count; done += chunk) {
         const int32_t left = addition->token_count - done, count = left < chunk ? left : chunk;
         float *logits = has_rows ? addition->logits + (size_t)done * (size_t)bt_the_generation.vocabulary
-                        : addition->logits && count == left ? addition->logits
-                                                            : addition->sequence->generator->logits;
+                        : count == left ? addition->logits
+                                        : NULL;
+        addition->sequence->generator->draws[0] = (bt_draw){0};
         BT_TRY(bt_prefill(addition->sequence, addition->tokens + done, count, has_rows ? count : 1, logits, error));
     }
     return BUILDTOOL_OK;
@@ -118,7 +140,7 @@ static buildtool_status decode_some(buildtool_addition *additions, int32_t count
         generator->tokens[members] = addition->tokens[0];
         generator->members[members++] = addition->sequence;
     }
-    const buildtool_status status = members ? bt_decode(generator, members, error) : BUILDTOOL_OK;
+    const buildtool_status status = members ? bt_decode(generator, members, generator->logits, error) : BUILDTOOL_OK;
     const size_t width = (size_t)bt_the_generation.vocabulary;
     const float *row = generator->logits;
     for (int32_t i = first; i < *next; i++) {

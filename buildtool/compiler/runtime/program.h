@@ -133,7 +133,8 @@ extern const bt_program bt_the_program;
 
 /* Only a package that generates text has one. */
 typedef struct {
-    int32_t prefill_entry, decode_entry, first_dim; /* its entries and dims come after the recipe's own */
+    int32_t prefill_entry, first_dim; /* its entries and dims come after the recipe's own */
+    int32_t decode_entry, decode_one_entry;
     int32_t max_length, max_sequences;
     int32_t chunk, most_logits; /* of one prefill: its tokens, and those of them that get logits */
     int32_t vocabulary, token_limit; /* the logits in a row, and the ids that have an embedding */

@@ -37,12 +37,9 @@ static void end(bt_request *request, buildtool_status status) {
     if (status || request->asked.forgets) bt_truncate(request->sequence, request->length_before);
 }
 
-static void choose_token(bt_request *request, const float *logits) {
+static void take_token(bt_request *request, int32_t token) {
     const buildtool_request *asked = &request->asked;
-    const int32_t length = request->sequence->length, limit = bt_the_generation.token_limit;
-    /* A head may be wider than the embedding, and such a token could not be fed back. */
-    const int32_t count = bt_the_generation.vocabulary < limit ? bt_the_generation.vocabulary : limit;
-    const int32_t token = bt_sample(logits, count, asked, length, request->sequence->generator->candidates);
+    const int32_t length = request->sequence->length;
     if (token < 0) {
         end(request,
             bt_fail(&request->error, BUILDTOOL_CHECK_FAILED, "the logits after %d tokens are NaN or infinite", length));
@@ -64,15 +61,15 @@ static int32_t prefill_chunk(bt_request *request) {
     buildtool_sequence *sequence = request->sequence;
     const int32_t left = request->asked.token_count - request->prefilled;
     const int32_t count = left < bt_the_generation.chunk ? left : bt_the_generation.chunk;
-    float *logits = sequence->generator->logits;
+    sequence->generator->draws[0] = count == left ? bt_draw_for(&request->asked, sequence->length + count) : (bt_draw){0};
     buildtool_status status = request->prefilled ? BUILDTOOL_OK : bt_reserve_pages(sequence, left, &request->error);
     if (!status)
-        status = bt_prefill(sequence, request->asked.tokens + request->prefilled, count, 1, logits, &request->error);
+        status = bt_prefill(sequence, request->asked.tokens + request->prefilled, count, 1, NULL, &request->error);
     request->prefilled += count;
     if (status)
         end(request, status);
     else if (count == left)
-        choose_token(request, logits);
+        take_token(request, sequence->generator->chosen[0]);
     return count;
 }
 
@@ -96,17 +93,18 @@ static void decode_all(buildtool_generator *generator) {
             end(request, status);
         } else {
             generator->tokens[count] = request->tokens[request->produced - 1];
+            generator->draws[count] = bt_draw_for(&request->asked, request->sequence->length + 1);
             generator->members[count++] = request->sequence;
         }
     }
     buildtool_error error;
-    const buildtool_status status = count ? bt_decode(generator, count, &error) : BUILDTOOL_OK;
+    const buildtool_status status = count ? bt_decode(generator, count, NULL, &error) : BUILDTOOL_OK;
     for (int32_t i = 0; i < count; i++) {
         bt_request *request = generator->members[i]->request;
         if (status)
             end(request, bt_fail(&request->error, status, "%s", error.message));
         else
-            choose_token(request, generator->logits + (size_t)i * (size_t)bt_the_generation.vocabulary);
+            take_token(request, generator->chosen[i]);
     }
 }
 

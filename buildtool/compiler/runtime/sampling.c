@@ -62,29 +62,28 @@ static uint64_t mixed(uint64_t x) {
     return x ^ x >> 31;
 }
 
-static double uniform(uint64_t seed, int32_t position) {
-    return (double)(mixed(mixed(seed) + 0x9e3779b97f4a7c15 * ((uint64_t)position + 1)) >> 11) * 0x1p-53;
+bt_draw bt_draw_for(const buildtool_request *request, int32_t position) {
+    const uint64_t random = mixed(mixed(request->seed) + 0x9e3779b97f4a7c15 * ((uint64_t)position + 1));
+    return (bt_draw){request->temperature, request->top_p, request->top_k, 0, random};
 }
 
-int32_t bt_sample(const float *logits, int32_t count, const buildtool_request *request, int32_t position,
-                  bt_candidate *room) {
+int32_t bt_sample(const float *logits, int32_t count, const bt_draw *draw, bt_candidate *room) {
     const float top = largest_of(logits, count);
     if (!isfinite(top)) return -1;
-    if (request->temperature == 0) {
+    if (draw->temperature == 0) {
         int32_t token = 0;
         while (logits[token] != top) token++;
         return token;
     }
-    const float least =
-        request->top_k && request->top_k < count ? kth_largest(logits, count, request->top_k, room) : -INFINITY;
+    const float least = draw->top_k && draw->top_k < count ? kth_largest(logits, count, draw->top_k, room) : -INFINITY;
     int32_t kept = 0, chosen = 0;
     double total = 0;
     for (int32_t token = 0; token < count; token++) {
-        const float weight = logits[token] >= least ? expf((logits[token] - top) / request->temperature) : 0;
+        const float weight = logits[token] >= least ? expf((logits[token] - top) / draw->temperature) : 0;
         if (weight > 0) room[kept++] = (bt_candidate){weight, token}, total += weight;
     }
-    if (request->top_p > 0 && request->top_p < 1) kept = nucleus(room, kept, request->top_p, &total);
-    double left = uniform(request->seed, position) * total;
+    if (draw->top_p > 0 && draw->top_p < 1) kept = nucleus(room, kept, draw->top_p, &total);
+    double left = (double)(draw->random >> 11) * 0x1p-53 * total;
     while (chosen < kept - 1 && (left -= room[chosen].weight) >= 0) chosen++;
     return room[chosen].token;
 }

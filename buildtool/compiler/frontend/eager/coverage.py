@@ -25,7 +25,7 @@ from buildtool.compiler.ir.kernel import Gemm
 from buildtool.compiler.ir.program import Configuration, EntryPoint, Program, Tuning
 from buildtool.compiler.ir.ranges import largest
 from buildtool.compiler.options import Dim, VerifyEffort
-from buildtool.formats.generation import CACHE_PAGES, LOGITS, PREFILL, SEQUENCES, STEPS, TABLE_PAGES, TOKENS
+from buildtool.formats.generation import CACHE_PAGES, DECODE, LOGITS, PREFILL, SEQUENCES, TABLE_PAGES, TOKENS
 from buildtool.reference import Case, Generated
 from buildtool.reference.cases import Padding
 from buildtool.reference.generation import generation_case
@@ -108,7 +108,7 @@ def _generation_shapes(
     ranges = {dim.name: Dim(dim.name, dim.low, dim.high) for dim in program.dims}
     # No configuration depends on these two.
     ranges |= {name: Dim(name, size, size) for name, size in tuning.points[0] if name in (TABLE_PAGES, CACHE_PAGES)}
-    for entry in (entry for entry in program.entries if entry.name in STEPS):
+    for entry in (entry for entry in program.entries if entry.name in (PREFILL, DECODE)):
         names = (TOKENS, LOGITS) if entry.name == PREFILL else (SEQUENCES,)
         dims = [ranges[name] for name in (*names, TABLE_PAGES, CACHE_PAGES)]
         planner = _EntryPlanner(EntryRequest(entry.name, "", ()), dims, entry, tuning, _EFFORTS[effort])
