@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from compiler.harness import assert_as_good_as_eager, assert_matches, eager, in_eight_bits
+import transformers
+from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, in_eight_bits, perturbed
 
 from buildtool.errors import Error
-from operators.checking import built, check, randn
+from operators.checking import built, check, randint, randn
 
 pytest.importorskip("transformers.integrations.moe")
 
@@ -69,3 +70,68 @@ def test_int8_has_a_scale_for_each_channel_of_each_expert(target):
         assert "int8" in {buffer.dtype for buffer in library.program.stored}
     model.weight.data = in_eight_bits(model.weight.data)
     assert_matches(found, [eager(model, in_eight_bits(x), ends)[0] - in_eight_bits(x)[:, :1] + x[:, :1]], atol=1e-4)
+
+
+def routed(scores, rows):
+    """What routers do with the experts that they choose."""
+    weights, chosen = scores.topk(3)
+    ids, order = chosen.flatten().sort(stable=True)
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(order.shape[0])
+    gathered = rows[order // 3]
+    restored = torch.empty_like(gathered).index_copy(0, order, gathered * ids[:, None])
+    ends = torch.histc(ids.float(), 70, 0, 69).cumsum(0, dtype=torch.int32)
+    return (
+        weights,
+        ids,
+        inverse,
+        order.argsort(),
+        restored,
+        ends,
+        chosen.flatten().argsort(descending=True, stable=True),
+    )
+
+
+@pytest.mark.parametrize("most", [100, 400])
+def test_routing_is_exact_and_checks_no_index(target, most):
+    calls = [[randn(tokens, 70), randn(tokens, 5)] for tokens in (9, 1, 100)]
+    library = check(routed, *calls, target=target, dynamic=[{0: "n"}] * 2, dims={"n": (1, most)}, exact=True)
+    assert not library.program.flags
+
+
+def test_a_short_top_k_ranks_as_a_stable_sort_does(target):
+    x = torch.tensor([[0.0, -0.0, torch.nan, 2, -torch.inf, 2, torch.inf, -torch.nan, -1e-40, -3, 0]]).repeat(2, 1)
+    x[1] = x[0].flip(0)
+    with built(lambda x: (x.topk(11)[1], x.topk(10, largest=False)[1]), [x], target) as library:
+        assert_matches(library(x), [x.argsort(descending=True, stable=True), x.argsort(stable=True)[:, :10]])
+
+
+def test_part_of_a_sorting_order_is_not_taken_for_a_permutation():
+    def scattered(x, y):
+        order = x.argsort()
+        return y.index_copy(0, order[:4], x[:4]), y.index_copy(0, order.flip(0), x), order[:4].argsort()
+
+    check(scattered, [randn(9), randn(9, seed=1)], exact=True)
+
+
+_SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "use_cache": False}
+_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.3}
+_FAMILIES = {
+    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 16, "head_dim": 16},
+    "gpt_oss": {"num_local_experts": 5, "head_dim": 16},
+    "deepseek_v3": {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16}
+    | {"first_k_dense_replace": 0, "kv_lora_rank": 16, "q_lora_rank": 16},
+}
+
+
+@pytest.mark.parametrize(("family", "target"), [("qwen3_moe", "sm_90"), ("gpt_oss", "cpu"), ("deepseek_v3", "cpu")])
+def test_a_model_routes_without_the_host(family, target):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SIZES, **_FAMILIES[family])
+    model = perturbed(transformers.AutoModel.from_config(config, experts_implementation="grouped_mm"))
+    calls = [[randint(0, 50, 1, tokens)] for tokens in (21, 2)]
+    with compiled(capture(model, calls[0], [{1: "n"}], {"n": (2, 300)}), target) as library:
+        for inputs in calls:
+            assert_matches(library(*inputs), eager(model, *inputs), atol=1e-4)
+        (entry,) = library.program.entries
+        assert library.kinds.count("GroupedGemm") == 2 and len(entry.steps) == len(entry.launches)

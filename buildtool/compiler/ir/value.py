@@ -440,6 +440,8 @@ def _simplify_logic(op: str, first: Value, last: Value) -> Value | None:
             return first
         if last is deciding or first is neutral:
             return last
+    if op == "xor" and FALSE in (first, last):
+        return last if first is FALSE else first
     return None
 
 

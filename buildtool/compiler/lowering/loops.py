@@ -31,9 +31,10 @@ def lower_update(context: Context, node: Node, update: Update) -> None:
         program.whole.remove(node.name)
     for write in update.writes:
         store = Store(node.name, write.index, write.value, write.guard, write.combine)
-        program.loop(
-            write.axes, store, node.origin, collides=write.combine != "set" or bool(find(Indirect, *write.index))
-        )
+        collides = write.combine != "set" or bool(find(Indirect, *write.index))
+        # A write that covers every element, with a point for each, is a permutation.
+        permutes = not update.base and len(update.writes) == 1 and tuple(a.extent for a in write.axes) == node.shape
+        program.loop(write.axes, store, node.origin, collides=collides and not permutes)
 
 
 def lower_overwrite(context: Context, node: Node, overwrite: Overwrite) -> None:

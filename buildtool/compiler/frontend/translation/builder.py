@@ -43,6 +43,7 @@ from buildtool.compiler.ir.value import (
     Apply,
     Const,
     Formula,
+    FromIndex,
     Load,
     NonNegative,
     Number,
@@ -210,7 +211,7 @@ class Builder:
         plain_load = isinstance(value, Load) and value.guard is TRUE and len(find(Load, value)) == 1
         index_arithmetic = not (value.buffers_read or dtypes.is_float(dtype) or find(Reduce, value))
         # These stay formulas, so that the index simplifier sees through them.
-        if isinstance(value, Const) or index_arithmetic or (plain_load and self._stored_as(value) == dtype):
+        if isinstance(value, Const | FromIndex) or index_arithmetic or (plain_load and self._stored_as(value) == dtype):
             return Tensor(dtype, formula)
         return self.add(Compute(formula), shape, dtype, keeps_precision)
 

@@ -173,17 +173,6 @@ def one_hot(x: Tensor, classes: int = -1) -> Any:
     return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
 
 
-@decomposes("histc")
-def histogram_counts(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
-    flat = x.reshape(-1)
-    first, last = (flat.min(), flat.max()) if low == high and x.numel() else (x.new_full((), v) for v in (low, high))
-    first, last = torch.where(first == last, first - 1, first), torch.where(first == last, last + 1, last)
-    assert_async(first.isfinite() & last.isfinite(), "the range of a histogram must be finite")
-    counted = (flat >= first) & (flat <= last)
-    places = torch.where(counted, (flat - first) * bins / (last - first), 0).long().clamp_max(bins - 1)
-    return places.new_zeros(bins).index_add(0, places, counted.long()).to(x.dtype)
-
-
 @decomposes("_cdist_forward")
 def distances(first: Tensor, second: Tensor, power: float, _: Any) -> Tensor:
     return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), power, dim=-1)

@@ -7,22 +7,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, view
+from buildtool.compiler.frontend.translation.builder import Builder, Tensor, formula_of, view
 from buildtool.compiler.frontend.translation.operators.pointwise import is_nan
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import along_last, reshaped, transposed
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import Index, ceil_divide, maximum
-from buildtool.compiler.ir.value import Reduce, ReduceOp, Value, apply, from_index, guarded, non_negative, where
+from buildtool.compiler.ir.index import Index, ceil_divide, maximum, product
+from buildtool.compiler.ir.value import Reduce, ReduceOp, Value, apply, cast, from_index, guarded, non_negative, where
 
 _BLOCK = 16
+_MOST_DIRECT_TERMS = 1 << 18  # so few that summing each prefix afresh is faster than several kernels
 
 
 def scanned(b: Builder, op: ReduceOp, x: Tensor) -> Tensor:
     """An inclusive scan along the last dimension."""
     *rows, length = x.shape
     neutral = Reduce(op, (), x.formula.value).neutral
-    short = length.bounds[1] <= 2 * _BLOCK
+    short = length.bounds[1] <= 2 * _BLOCK or (product(x.shape) * length).bounds[1] <= _MOST_DIRECT_TERMS
 
     def within_block(*index: Index) -> Value:
         start = index[-1] * 0 if short else index[-1] // _BLOCK * _BLOCK
@@ -53,7 +54,7 @@ def _restored(b: Builder, result: Tensor, dimension: int) -> Tensor:
 
 
 def _accumulate(op: ReduceOp, b: Builder, x: Tensor, dimension: int, dtype: Any = None) -> Tensor:
-    converted = b.result(lambda *i: element_as(x, b.dtype, i)) if x.dtype != b.dtype else x
+    converted = Tensor(b.dtype, formula_of(x.shape, lambda *i: cast(x(*i), b.dtype))) if x.dtype != b.dtype else x
     return _restored(b, scanned(b, op, along_last(converted, dimension)), dimension)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,14 +17,16 @@ from buildtool.compiler.frontend.translation.builder import (
     view,
 )
 from buildtool.compiler.frontend.translation.operators.indexing import Positions, Subscript, at_least_one_dimension
+from buildtool.compiler.frontend.translation.operators.permutations import inverse_of
 from buildtool.compiler.frontend.translation.operators.pointwise import floored_quotient, is_nan
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import reshaped
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Combine, Update, Write
-from buildtool.compiler.ir.index import ONE, ZERO, Index, Shape
+from buildtool.compiler.ir.index import ONE, ZERO, Index, Shape, as_index, product
 from buildtool.compiler.ir.value import (
     TRUE,
+    ReduceOp,
     Value,
     apply,
     axes_of,
@@ -31,10 +34,14 @@ from buildtool.compiler.ir.value import (
     const,
     from_index,
     guarded,
+    indirect,
     non_negative,
     reinterpret,
     where,
 )
+
+_ENDS: tuple[ReduceOp, ...] = ("min", "max")
+_EXACT_COUNTS = 1 << 24  # in a float32
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,15 @@ class Destinations:
         return self.b.add(Update(base.formula, (write,)), x.shape, dtype, keeps_precision=combine != "set")
 
 
+def _permuted(b: Builder, x: Tensor, along: int, positions: Tensor, source: Tensor) -> Tensor | None:
+    """`source` put at `positions` along a dimension of `x`, if those are known to be a permutation of it."""
+    if positions.shape != x.shape[along : along + 1] or not (ranks := inverse_of(b, positions)):
+        return None
+    return b.compute(
+        x.shape, x.dtype, lambda *i: source(*replaced(i, along, indirect(ranks(i[along]), x.shape[along])))
+    )
+
+
 @translates("index_put", "_unsafe_index_put", "_index_put_impl")
 def index_put(
     b: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, add: bool = False, unsafe: bool = False
@@ -68,6 +84,8 @@ def index_put(
         first, mask = masks[0]
         fill = cast(values(*[0] * values.rank), x.dtype)
         return b.result(lambda *i: where(mask(*i[first : first + mask.rank]), x(*i) + fill if add else fill, x(*i)))
+    if len(masks) == 1 and not add and values.shape == x.shape and (moved := _permuted(b, x, *masks[0], values)):
+        return moved
     at = Subscript(b, x, indices)
     fitted = reshaped(values, values.shape[max(values.rank - len(at.shape), 0) :])
     for given, needed in zip(reversed(fitted.shape), reversed(at.shape), strict=False):
@@ -180,6 +198,8 @@ def scatter_slices(
 ) -> Tensor:
     source = at_least_one_dimension(source)
     along = source.dimension(dimension)
+    if how == "set" and (moved := _permuted(b, x, along, positions, source)):
+        return moved
     spread = view(positions, source.shape, lambda *i: positions.broadcast(i[along]))
     return _scatter(b, x, along, spread, source, how, include_self)
 
@@ -188,3 +208,31 @@ def scatter_slices(
 def index_add(b: Builder, x: Tensor, dimension: int, positions: Tensor, source: Tensor, alpha: Operand = 1) -> Tensor:
     scaled = b.compute(source.shape, x.dtype, lambda *i: source(*i) * element_as(alpha, x.dtype))
     return scatter_slices(b, x, dimension, positions, scaled, "sum")
+
+
+@translates("histc")
+def histogram(b: Builder, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    dtype = "float64" if x.dtype == "float64" else "float32"
+    first: Value = const(low, dtype)
+    last: Value = const(high, dtype)
+    if low == high and ZERO not in x.shape:
+        first, last = (b.statistic((), dtype, lambda op=op: cast(b.reduce(op, x.shape, x), dtype))() for op in _ENDS)
+    if low == high:
+        margin = cast(apply("eq", first, last), dtype)
+        first, last = first - margin, last + margin
+    if low == high or not math.isfinite(high - low):
+        finite = (apply("abs", first) < math.inf) & (apply("abs", last) < math.inf)
+        b.check((), lambda: finite, "the range of a histogram must be finite")
+
+    def is_counted(*index: Index) -> Value:
+        return (cast(x(*index), dtype) >= first) & (cast(x(*index), dtype) <= last)
+
+    def bin_of(*index: Index) -> list[Index]:
+        scaled = where(is_counted(*index), (cast(x(*index), dtype) - first) * bins / (last - first), 0)
+        return [indirect(cast(scaled, "int64"), as_index(bins))]
+
+    # Counts that are already floats need no kernel to convert them.
+    counted_in = dtype if product(x.shape).bounds[1] <= _EXACT_COUNTS else "int64"
+    places = Destinations(b, x.shape, bin_of, is_counted)
+    counts = places.write(filled([bins], counted_in, 0), lambda *_: const(1, counted_in), "add")
+    return b.compute([bins], x.dtype, counts, keeps_precision=True)

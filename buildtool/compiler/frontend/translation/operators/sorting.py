@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from buildtool.compiler.frontend.translation.builder import Builder, Operand, Tensor, element_as, replaced, view
+from buildtool.compiler.frontend.translation.builder import Builder, Operand, Tensor, element_as, view
 from buildtool.compiler.frontend.translation.operators.indexing import Positions
+from buildtool.compiler.frontend.translation.operators.permutations import below, inverse_of, order_by_rank
 from buildtool.compiler.frontend.translation.operators.pointwise import is_nan
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import along_last, reshaped, transposed
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Update, Write
-from buildtool.compiler.ir.index import ZERO, Index, IndexLike, as_index, maximum, minimum
+from buildtool.compiler.ir.index import ZERO, Index, IndexLike, Shape, as_index, ceil_divide, maximum, minimum
 from buildtool.compiler.ir.value import (
     TRUE,
+    FromIndex,
     Value,
     apply,
-    axes_of,
     cast,
     const,
     from_index,
@@ -26,6 +27,7 @@ from buildtool.compiler.ir.value import (
     indirect,
     inside,
     non_negative,
+    reinterpret,
     where,
 )
 
@@ -33,6 +35,9 @@ Precedes = Callable[[Value, Value], Value]
 
 _RUN = 64  # elements that are ordered by comparing every pair
 _FEW = 8  # a top-k of this many takes one pass over the row for each, and no sort
+_MOST_IN_ONE_KERNEL, _SHORT_ROW = 16, 1024  # such a top-k makes all its passes in one kernel
+_MOST_KEYS = 1024  # different values, for a counting sort
+_ONE_BLOCK = 512  # elements that a counting sort ranks without a table
 
 
 def _ascending(x: Value, y: Value) -> Value:
@@ -50,6 +55,10 @@ def _taken(b: Builder, x: Tensor, order: Tensor) -> Tensor:
 def sorting_order(b: Builder, x: Tensor, precedes: Precedes) -> Tensor:
     """Argsort of the last dimension: a rank sort of short runs, and then rounds of merge sort."""
     length = x.shape[-1]
+    if precedes is _ascending and (ranks := inverse_of(b, x)):
+        return ranks
+    if isinstance(key := x.formula.value, FromIndex) and key.index.bounds[1] - key.index.bounds[0] < _MOST_KEYS:
+        return _counting_order(b, x, *key.index.bounds, precedes is _descending)
     short = length.bounds[1] <= _RUN
 
     def rank(*index: Index) -> Value:
@@ -62,14 +71,51 @@ def sorting_order(b: Builder, x: Tensor, precedes: Precedes) -> Tensor:
 
         return cast(b.reduce("add", [length if short else _RUN], is_ahead), "int64") + from_index(start)
 
-    ranks, axes = b.compute(x.shape, "int64", rank), axes_of(x.shape)
-    place = replaced([axis.index for axis in axes], x.rank - 1, indirect(ranks(*axes), length))
-    order = b.add(Update(None, (Write(axes, place, from_index(axes[-1]), TRUE, "set"),)), x.shape, "int64")
-    run = _RUN
+    order, run = order_by_rank(b, x, rank), _RUN
     while run < length.bounds[1]:
         order = b.compute(x.shape, "int64", partial(_merged, _taken(b, x, order), order, precedes, run))
         run *= 2
     return order
+
+
+def _counting_order(b: Builder, x: Tensor, low: int, high: int, descending: bool) -> Tensor:
+    """A counting sort of integers from `low` to `high`, in two kernels at any length.
+
+    A table says how many of each block's keys lie below each value. An element's rank is its rank within its own
+    block, and one entry of the table for each other block.
+    """
+    *rows, length = x.shape
+    is_one_block, values = length.bounds[1] <= _ONE_BLOCK, as_index(high - low + 2)
+    size = _ONE_BLOCK if is_one_block else 1 << math.isqrt(length.bounds[1]).bit_length()
+    blocks = ceil_divide(length, size)
+
+    def key(*index: Index) -> Value:
+        return high - x(*index) if descending else x(*index) - low
+
+    def count(row: Shape, block: Index, holds: Callable[[Index, Value], Value]) -> Value:
+        def term(step: Index) -> Value:
+            real = non_negative(length - 1 - (at := block * size + step))
+            return cast(real & holds(at, guarded(key(*row, at), real)), "int32")
+
+        return b.reduce("add", [minimum(length, size)], term)
+
+    def lower_keys(*index: Index) -> Value:
+        return count(index[:-2], index[-1], lambda _, theirs: theirs < from_index(index[-2]))
+
+    table = None if is_one_block else b.compute([*rows, values, blocks], "int32", lower_keys)
+
+    def rank(*index: Index) -> Value:
+        row, own, mine = index[:-1], ZERO if is_one_block else index[-1] // size, key(*index)
+        ahead = count(row, own, lambda at, theirs: (theirs < mine) | ((theirs <= mine) & inside(at, index[-1])))
+
+        def in_other(block: Index) -> Value:
+            assert table
+            limit = indirect(mine + cast(inside(block, own), "int64"), values)  # earlier blocks win ties
+            return where(inside(block - own, 1), 0, table(*row, limit, block))
+
+        return ahead + b.reduce("add", [blocks], in_other) if table else ahead
+
+    return order_by_rank(b, x, rank)
 
 
 def _merged(keys: Tensor, order: Tensor, precedes: Precedes, run: int, *index: Index) -> Value:
@@ -96,6 +142,7 @@ def _merged(keys: Tensor, order: Tensor, precedes: Precedes, run: int, *index: I
 
 
 def _results(b: Builder, x: Tensor, order: Tensor, dimension: int) -> tuple[Tensor, ...]:
+    order = below(order, x.shape[-1])
     values = b.compute(order.shape, x.dtype, lambda *i: x(*i[:-1], indirect(order(*i), x.shape[-1])))
     return tuple(reshaped(transposed(part, dimension), b.shape) for part in (values, order))
 
@@ -110,11 +157,41 @@ def sort(b: Builder, x: Tensor, dim: int = -1, descending: bool = False, stable:
 def top_k(b: Builder, x: Tensor, k: IndexLike, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     x, count = along_last(x, dim), as_index(k)
     b.require(inside(count, x.shape[-1] + 1), f"topk takes {count} from fewer elements")
-    if count.constant and count.constant <= _FEW and x.shape[-1].bounds[1] > _RUN:
+    is_short = x.shape[-1].bounds[1] <= _SHORT_ROW and dtypes.computed_as(x.dtype) == "float32"
+    if count.constant and count.constant <= _MOST_IN_ONE_KERNEL and is_short:
+        order = _first_of_short_rows(b, x, count.constant, largest)
+    elif count.constant and count.constant <= _FEW and x.shape[-1].bounds[1] > _RUN:
         order = _first_few(b, x, count.constant, largest)
     else:
         order = sorting_order(b, x, _descending if largest else _ascending)
     return _results(b, x, view(order, [*x.shape[:-1], count], order), dim)
+
+
+def _first_of_short_rows(b: Builder, x: Tensor, count: int, largest: bool) -> Tensor:
+    """A float and its position make one integer, so each pass is a plain maximum of those below the last one."""
+    last = _SHORT_ROW - 1
+
+    def packed(*index: Index) -> Value:
+        number = x(*index)
+        bits = reinterpret(apply("abs", number), "int32")
+        key = where(is_nan(number), dtypes.limits("int32")[1], where(number < 0, -bits, bits))
+        return cast(key if largest else -key, "int64") * _SHORT_ROW + from_index(last - index[-1])
+
+    def best_after(previous: Value | None, row: Shape) -> Value:
+        def candidate(at: Index) -> Value:
+            key = packed(*row, at)
+            return key if previous is None else where(key < previous, key, -(2**62))
+
+        return b.reduce("max", x.shape[-1:], candidate)
+
+    def element(*index: Index) -> Value:
+        chosen = best = best_after(None, index[:-1])
+        for number in range(1, count):
+            best = best_after(best, index[:-1])
+            chosen = where(non_negative(index[-1] - number), best, chosen)
+        return last - (chosen & last)
+
+    return b.compute([*x.shape[:-1], count], "int64", element)
 
 
 def _first_few(b: Builder, x: Tensor, count: int, largest: bool) -> Tensor:
