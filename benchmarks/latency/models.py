@@ -4,7 +4,7 @@ import torch
 
 from buildtool.compiler.frontend.loading.weights import perturb
 
-TEXT = ("minilm", "distilbert", "bert", "gpt2", "llama", "t5", "deberta")
+TEXT = ("minilm", "distilbert", "bert", "gpt2", "llama", "t5", "deberta", "qwen3-moe")
 FROM_TIMM = {
     "resnet50": "resnet50",
     "vit-timm": "vit_base_patch16_224",
@@ -59,6 +59,10 @@ def _network(name):
     if name == "llama":
         sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
         return hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=30, use_cache=False, **sizes))
+    if name == "qwen3-moe":
+        sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 2}
+        experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+        return hf.Qwen3MoeModel(hf.Qwen3MoeConfig(vocab_size=VOCABULARY, use_cache=False, **sizes, **experts))
     if name == "t5":
         return hf.T5EncoderModel(hf.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12))
     if name == "deberta":

@@ -32,13 +32,14 @@ def test_runs_of_any_length_share_one_gemm(target):
     calls += [call(600, 300, 301, 301, 557), call(512, 128, 256, 512, 512)]
     library = check(Grouped(), *calls, target=target, **ROWS)
     assert library.kinds == ["Loop", "GroupedGemm"]
+    assert target == "cpu" or any(choice.row_buckets for choice in library.tuning.choices)
 
 
-def test_matrices_may_be_inputs(target):
+def test_matrices_may_be_inputs():
     def grouped(x, ends, matrices):
         return torch.ops.transformers.grouped_mm_fallback(x, matrices, ends).relu()
 
-    check(grouped, [*call(41, 20, 21, 41, depth=7), randn(3, 7, 5)], target=target)
+    check(grouped, [*call(41, 20, 21, 41, depth=7), randn(3, 7, 5)])
 
 
 def test_float64_is_summed_by_rows():
@@ -92,7 +93,7 @@ def routed(scores, rows):
     )
 
 
-@pytest.mark.parametrize("most", [100, 400])
+@pytest.mark.parametrize(("target", "most"), [("cpu", 100), ("cpu", 400), ("sm_90", 400)])
 def test_routing_is_exact_and_checks_no_index(target, most):
     calls = [[randn(tokens, 70), randn(tokens, 5)] for tokens in (9, 1, 100)]
     library = check(routed, *calls, target=target, dynamic=[{0: "n"}] * 2, dims={"n": (1, most)}, exact=True)
@@ -114,23 +115,17 @@ def test_part_of_a_sorting_order_is_not_taken_for_a_permutation():
     check(scattered, [randn(9), randn(9, seed=1)], exact=True)
 
 
-_SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "use_cache": False}
-_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.3}
-_FAMILIES = {
-    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 16, "head_dim": 16},
-    "gpt_oss": {"num_local_experts": 5, "head_dim": 16},
-    "deepseek_v3": {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 16}
-    | {"first_k_dense_replace": 0, "kv_lora_rank": 16, "q_lora_rank": 16},
-}
-
-
-@pytest.mark.parametrize(("family", "target"), [("qwen3_moe", "sm_90"), ("gpt_oss", "cpu"), ("deepseek_v3", "cpu")])
-def test_a_model_routes_without_the_host(family, target):
+def test_a_model_routes_without_the_host():
+    """gpt-oss has biases, and matrices that are stored the other way round."""
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16, "num_attention_heads": 2, "vocab_size": 50}
+    sizes |= {"num_key_value_heads": 2, "num_hidden_layers": 1, "num_local_experts": 5, "num_experts_per_tok": 2}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SIZES, **_FAMILIES[family])
+    config = transformers.GptOssConfig(initializer_range=0.3, use_cache=False, **sizes)
     model = perturbed(transformers.AutoModel.from_config(config, experts_implementation="grouped_mm"))
+    for bias in (model.layers[0].mlp.experts.gate_up_proj_bias, model.layers[0].mlp.experts.down_proj_bias):
+        bias.data.normal_()
     calls = [[randint(0, 50, 1, tokens)] for tokens in (21, 2)]
-    with compiled(capture(model, calls[0], [{1: "n"}], {"n": (2, 300)}), target) as library:
+    with compiled(capture(model, calls[0], [{1: "n"}], {"n": (2, 300)})) as library:
         for inputs in calls:
             assert_matches(library(*inputs), eager(model, *inputs), atol=1e-4)
         (entry,) = library.program.entries

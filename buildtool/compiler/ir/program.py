@@ -9,7 +9,7 @@ from typing import Literal
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Generation, Origin
 from buildtool.compiler.ir.index import Index, Shape, Symbol, product
-from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel
 from buildtool.compiler.ir.value import Const
 from buildtool.formats.aliases import with_current_keys
 
@@ -177,6 +177,11 @@ class Program:
 Configuration = tuple[tuple[str, int], ...]
 Point = tuple[tuple[str, int], ...]
 RowBuckets = tuple[tuple[int, Configuration], ...]  # each serves up to that many rows, and the last serves any more
+
+
+def bucketed_rows(body: Gemm) -> Index:
+    """The number of rows that picks a row bucket. A grouped GEMM's are those of all its groups, roughly."""
+    return body.group.extent * body.typical_rows if isinstance(body, GroupedGemm) else body.row.extent
 
 
 @dataclass(frozen=True)

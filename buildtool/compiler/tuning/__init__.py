@@ -6,6 +6,7 @@ import itertools
 
 from buildtool.compiler.backends.interface import Backend, Variant
 from buildtool.compiler.ir.index import product
+from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Choice, Configuration, Program, RowBuckets, Tuning
 from buildtool.compiler.options import BuildEnvironment, TuneOptions
 from buildtool.compiler.tuning.candidates import Proposer
@@ -39,6 +40,9 @@ def tune(program: Program, backend: Backend, options: TuneOptions, build_env: Bu
         if options.search.budget is None:
             buckets = _row_buckets([each for each in wanted.values() if best.keys() >= set(each)], backend, benchmarker)
     best |= _first_choices([trial for trial in trials.values() if trial not in best], backend, proposer)
+    for kernel, name in program.kernel_names.items():
+        if kernel.body.depends_on_data:
+            buckets[kernel.digest] = _untimed_row_buckets(kernel, name, backend)
     choices = tuple(
         Choice(digest, tuple(best[trial] for trial in each), buckets.get(digest, ())) for digest, each in wanted.items()
     )
@@ -62,6 +66,14 @@ def _row_buckets(by_kernel: list[list[Trial]], backend: Backend, benchmarker: Be
         )
         for row_buckets, checks in proposed
     }
+
+
+def _untimed_row_buckets(kernel: Kernel, name: str, backend: Backend) -> RowBuckets:
+    """A kernel that cannot be timed gains nothing from the tuning points, so the cost model chooses at every size."""
+    if not (proposed := backend.row_buckets(kernel, [])):
+        return ()
+    refusals = backend.refusals([Variant(kernel, name, configuration) for _, configuration in proposed])
+    return tuple(bucket for bucket, refusal in zip(proposed, refusals, strict=True) if refusal is None)
 
 
 def _first_choices(trials: list[Trial], backend: Backend, proposer: Proposer) -> dict[Trial, Configuration]:

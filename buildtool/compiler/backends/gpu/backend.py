@@ -17,7 +17,7 @@ from buildtool.compiler.backends.interface import DeviceCode, Variant
 from buildtool.compiler.backends.launcher import arguments_structure, launcher, unpacked_sizes
 from buildtool.compiler.ir import dtypes, serialise
 from buildtool.compiler.ir.kernel import Gemm, Kernel
-from buildtool.compiler.ir.program import Choice, Configuration, Program, RowBuckets, Tuning
+from buildtool.compiler.ir.program import Choice, Configuration, Program, RowBuckets, Tuning, bucketed_rows
 from buildtool.compiler.options import BuildEnvironment
 from buildtool.compiler.toolchain.c_compiler import Unit
 from buildtool.errors import CompileError
@@ -142,7 +142,7 @@ def _selector(kernel: Kernel, choice: Choice) -> str:
     if not choice.row_buckets:
         return "point"
     assert isinstance(kernel.body, Gemm)
-    rows = c_index(kernel.body.row.extent)
+    rows = c_index(bucketed_rows(kernel.body))
     return " + ".join(["0", *(f"({rows} > {most})" for most, _ in choice.row_buckets[:-1])])
 
 

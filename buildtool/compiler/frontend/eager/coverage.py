@@ -22,7 +22,7 @@ from buildtool.compiler.frontend.eager.examples import (
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
 from buildtool.compiler.ir.index import total
 from buildtool.compiler.ir.kernel import Gemm
-from buildtool.compiler.ir.program import Configuration, EntryPoint, Program, Tuning
+from buildtool.compiler.ir.program import Configuration, EntryPoint, Program, Tuning, bucketed_rows
 from buildtool.compiler.ir.ranges import largest
 from buildtool.compiler.options import Dim, VerifyEffort
 from buildtool.formats.generation import CACHE_PAGES, DECODE, LOGITS, PREFILL, SEQUENCES, TABLE_PAGES, TOKENS
@@ -186,8 +186,8 @@ class _EntryPlanner:
             choice, body = self._tuning.by_kernel[kernel.digest], kernel.body
             if not choice.row_buckets:
                 yield kernel.digest, choice.configurations[point]
-            elif isinstance(body, Gemm) and all(symbol.name in sizes for symbol in body.row.extent.symbols):
-                rows = body.row.extent.at(sizes)
+            elif isinstance(body, Gemm) and all(symbol.name in sizes for symbol in bucketed_rows(body).symbols):
+                rows = bucketed_rows(body).at(sizes)
                 yield kernel.digest, choice.row_buckets[sum(rows > most for most, _ in choice.row_buckets[:-1])][1]
 
     def _growing(self, end: Sizes | None = None) -> list[Sizes]:

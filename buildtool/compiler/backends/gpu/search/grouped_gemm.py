@@ -18,23 +18,22 @@ _GROUPS_TOGETHER = 16  # neighbouring groups share a matrix when they are full
 
 
 def grouped_gemm(problem: Problem[GroupedGemm, GpuTarget]) -> list[Settings]:
-    model = _GroupedCostModel(problem.kernel, problem.body, problem.sizes, problem.target, problem.wide)
+    model = GroupedCostModel(problem.kernel, problem.body, problem.sizes, problem.target, problem.wide)
     return model.ranked(problem.most)
 
 
-def tile_height(typical_rows: int, most_rows: int) -> int:
+def _tile_height(typical_rows: int, most_rows: int) -> int:
     return max(power_of_two(min(math.ceil(_HEADROOM * typical_rows), most_rows)), SMALLEST_DOT)
 
 
-class _GroupedCostModel(GemmCostModel):
+class GroupedCostModel(GemmCostModel):
     def __init__(
-        self, kernel: Kernel, body: GroupedGemm, sizes: Mapping[str, int], target: GpuTarget, wide: bool
+        self, kernel: Kernel, body: GroupedGemm, sizes: Mapping[str, int], target: GpuTarget, wide: bool = False
     ) -> None:
         super().__init__(kernel, body, sizes, target, wide)
         typical, matrices = max(body.typical_rows.at(sizes), 1), max(body.matrices.at(sizes), 1)
-        self.are_full = typical >= self.rows > SMALLEST_DOT
         self.groups = max(min(self.groups, matrices), self.groups - matrices // 2)  # some are empty
-        self.rows = tile_height(typical, self.rows)
+        self.rows = _tile_height(typical, self.rows)
         self.matrix_bytes = self.columns * self.depth * self.size
         self.bytes = min(self.groups, matrices) * self.matrix_bytes
         has_tma = target.capability >= 90 and not self.is_3xtf32
@@ -53,4 +52,4 @@ class _GroupedCostModel(GemmCostModel):
         return self.groups * math.ceil(self.columns / s["block_columns"])
 
     def _group_rows(self, s: Settings) -> int:
-        return _GROUPS_TOGETHER if self.are_full and self.matrix_bytes > MOST_CACHED_BYTES else 1
+        return _GROUPS_TOGETHER if self.matrix_bytes > MOST_CACHED_BYTES else 1

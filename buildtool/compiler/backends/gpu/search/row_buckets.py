@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from buildtool.compiler.backends.gpu.kinds import candidates
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import GemmCostModel
-from buildtool.compiler.ir.kernel import Gemm, Kernel
-from buildtool.compiler.ir.program import Configuration, RowBuckets
+from buildtool.compiler.backends.gpu.search.grouped_gemm import GroupedCostModel
+from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel
+from buildtool.compiler.ir.program import Configuration, RowBuckets, bucketed_rows
 from buildtool.targets import GpuTarget
 
 _STEPS_PER_DOUBLING = 6
@@ -24,16 +25,17 @@ def plan_row_buckets(
 ) -> RowBuckets:
     """Empty, unless the kernel is a GEMM in which only the rows vary."""
     body = kernel.body
-    if not isinstance(body, Gemm) or not body.row.extent.symbols:
+    if not isinstance(body, Gemm) or not (count := bucketed_rows(body)).symbols:
         return ()
-    if any(axis.extent.symbols for axis in (body.group, body.column, body.tap, body.depth)):
+    matrices = body.matrices if isinstance(body, GroupedGemm) else body.group.extent
+    if matrices.symbols or any(axis.extent.symbols for axis in (body.column, body.tap, body.depth)):
         return ()
-    winners = {body.row.extent.at(sizes): configuration for sizes, configuration in timed}
-    samples = {body.row.extent.at(sizes): sizes for sizes in (*_growing_sizes(kernel), *(sizes for sizes, _ in timed))}
+    winners = {count.at(sizes): configuration for sizes, configuration in timed}
+    samples = {count.at(sizes): sizes for sizes in (*_growing_sizes(kernel), *(sizes for sizes, _ in timed))}
     heights = sorted(samples)
     proposed = [candidates(kernel, samples[rows], target, 1, False)[0] for rows in heights[:: _STEPS_PER_DOUBLING // 2]]
     trust = dict.fromkeys(proposed, 1.0) | dict.fromkeys(winners.values(), _TRUST_IN_TIMING)
-    models = {rows: GemmCostModel(kernel, body, samples[rows], target) for rows in heights if rows not in winners}
+    models = {rows: _cost_model(kernel, body, samples[rows], target) for rows in heights if rows not in winners}
     costs = {rows: {each: trust[each] * model.cost(dict(each)) for each in trust} for rows, model in models.items()}
 
     kept = _few_that_serve(costs, list(winners.values()))
@@ -43,6 +45,12 @@ def plan_row_buckets(
         for rows, each, following in zip(heights, chosen, [*chosen[1:], None], strict=True)
         if each != following
     )
+
+
+def _cost_model(kernel: Kernel, body: Gemm, sizes: Mapping[str, int], target: GpuTarget) -> GemmCostModel:
+    if isinstance(body, GroupedGemm):
+        return GroupedCostModel(kernel, body, sizes, target)
+    return GemmCostModel(kernel, body, sizes, target)
 
 
 def _growing_sizes(kernel: Kernel) -> Iterator[dict[str, int]]:
