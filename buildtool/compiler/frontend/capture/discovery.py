@@ -19,7 +19,7 @@ import torch
 from buildtool.compiler.frontend.blame import model_line, watching_lines
 from buildtool.compiler.frontend.capture import drift
 from buildtool.compiler.frontend.capture.places import Place, contents
-from buildtool.compiler.frontend.capture.snapshots import Change, Snapshot, checksum, is_lazy, same_type
+from buildtool.compiler.frontend.capture.snapshots import Change, Snapshot, checksum, checksums, is_lazy, same_type
 from buildtool.compiler.frontend.capture.state import STATE_ADVICE, State, StateTensor
 from buildtool.compiler.frontend.capture.trials import Outcome, Trial, observe
 from buildtool.compiler.frontend.eager.examples import dims_of, odd_sizes, small_sizes
@@ -94,11 +94,11 @@ class _Discovery:
         """What the first call changes. Undoing that and calling again must give the same results."""
         lazy = sum(map(is_lazy, self.model.modules()))
         parameters = [each for each in self.model.parameters() if id(each) in self.fresh.places]
-        sums, generators = list(map(checksum, parameters)), _host_generators()
+        sums, generators = checksums(parameters), _host_generators()
         first, drew = self.call(trial), generators != _host_generators()
         changes, self.outputs[trial.entry.name] = self.fresh.changes(), tuple(first.outputs)
         self.fresh.restore()
-        written = [each for each, before in zip(parameters, sums, strict=True) if checksum(each) != before]
+        written = [each for each, old, new in zip(parameters, sums, checksums(parameters), strict=True) if old != new]
         was_lazy = lazy > sum(map(is_lazy, self.model.modules()))
         if written or was_lazy:
             self.parameters += written

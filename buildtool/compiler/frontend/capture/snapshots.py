@@ -8,6 +8,7 @@ import random
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +44,15 @@ def same_type(first: Any, second: Any) -> bool:
 def checksum(value: torch.Tensor | np.ndarray) -> int:
     if isinstance(value, np.ndarray):
         return zlib.crc32(value.tobytes())
-    return zlib.crc32(_bytes_of(value).numpy())
+    return zlib.crc32(bytes_of(value).numpy())
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def checksums(tensors: Collection[torch.Tensor]) -> list[int]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(checksum, tensors))
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().reshape(-1)
     return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
@@ -64,14 +70,14 @@ class _SavedTensor:
             return version_of(now) != self._version
         # A write that leaves these values as they were may change them in another call.
         was_written = version_of(now) != self._version and not isinstance(now, torch.nn.Parameter)
-        return was_written or not torch.equal(_bytes_of(now), _bytes_of(self.copy))
+        return was_written or not torch.equal(bytes_of(now), bytes_of(self.copy))
 
     def restore(self) -> None:
         if self.value.grad_fn is not None and not is_view(self.value):
             self.value.detach_()
         with torch.inference_mode(self.value.is_inference()), torch.no_grad():
             self.value.data = self._data
-            if self.copy is not None and not torch.equal(_bytes_of(self._data), _bytes_of(self.copy)):
+            if self.copy is not None and not torch.equal(bytes_of(self._data), bytes_of(self.copy)):
                 self._data.copy_(self.copy)
         self._version = version_of(self.value)
 
@@ -99,7 +105,7 @@ class Snapshot:
         pending, copied_ids = deque([(Place(), root)]), set(map(id, copied))
         while pending:
             place, value = pending.popleft()
-            if _is_dense(value) or (isinstance(value, np.ndarray) and value.flags.writeable):
+            if is_dense(value) or (isinstance(value, np.ndarray) and value.flags.writeable):
                 self.places[id(value)].append(place)
                 if id(value) not in self._values:
                     is_copied = not isinstance(value, torch.nn.Parameter) or id(value) in copied_ids
@@ -120,10 +126,13 @@ class Snapshot:
             if saved.changed()
             for place in self.places[key]
         ]
+        return [*found, *self.assignments()]
+
+    def assignments(self) -> Iterator[Change]:
+        """The changes other than those inside a tensor or an array."""
         for place, holder, held in self._holders.values():
             if not _identical(held, contents(holder)):
-                found += self._between(place, holder, holder, set())
-        return found
+                yield from self._between(place, holder, holder, set())
 
     def restore(self) -> bool:
         """Undoes all changes, and returns whether a tensor was among them."""
@@ -167,7 +176,7 @@ def _identical(first: dict[Any, Any], second: dict[Any, Any] | None) -> bool:
     return not first or (all(map(operator.is_, first.values(), second.values())) and list(first) == list(second))
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return is_plain and value.is_cpu and not value.is_quantized and not value.is_nested
 
