@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from support.modules import compile_module, export_module
 from torch import nn
 
+from buildtool.compiler.frontend.capture import branches
 from buildtool.compiler.frontend.capture.size_search import Undecided, sizes_where, symbol_of
 from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError
@@ -108,6 +109,121 @@ def test_branches_that_only_skip_work_build(tmp_path):
     for shape in (8, 8), (8, 1), (20, 8):
         x = torch.randn(*shape, 2)
         torch.testing.assert_close(compiled.model(x)["output_0"], Model(step)(x))
+
+
+def test_a_branch_that_makes_the_same_calls_is_not_run_at_its_corners(tmp_path, monkeypatch):
+    def step(self, x, h, w):
+        positions = torch.arange(w)[None]
+        positions = positions.expand(h, -1) if h != 1 else positions
+        self.kept += x[0, 0]
+        return x[:, :w].reshape(h * w, 2) * positions.reshape(-1, 1) * torch.tensor([2.0, 3.0]) + self.kept
+
+    def observed(eager, state, trial, *run):
+        sizes.append(trial.sizes)
+        return observe(eager, state, trial, *run)
+
+    sizes, observe = [], branches.observe
+    monkeypatch.setattr(branches, "observe", observed)
+    export_module(Model(step), tmp_path, INPUTS, DIMS)
+    assert {"h": 1, "w": 5} in sizes
+    assert max(each["w"] for each in sizes) == 5
+
+
+def ramp(w, start):
+    """Zeros up to `start`, without a piecewise operator that depends on the input."""
+    return (torch.arange(w)[:, None] // start).float()
+
+
+def late_state(self, x, h, w):
+    self.kept += ramp(w, 700 if h == 1 else 950).sum()
+    return x * 2
+
+
+def late_input(self, x, h, w):
+    y = x * 2
+    x += ramp(w, 700 if h == 1 else 950)
+    return y
+
+
+def late_order(self, x, h, w):
+    if h == 1:
+        y = x * 2
+    x += ramp(w, 700)
+    return y if h == 1 else x * 2
+
+
+def late_target(self, x, h, w):
+    one, other = x * 1, x * 1
+    (one if h == 1 else other)[:].add_(ramp(w, 700))
+    return one
+
+
+def late_copy(self, x, h, w):
+    y = x * 1
+    (y.clone() if h == 1 else y[:]).add_(ramp(w, 700))
+    return y
+
+
+def late_transpose(self, x, h, w):
+    y = ramp(w, 700)[-1] * torch.arange(4.0).view(2, 2)
+    (y[:] if h == 1 else y).t_()
+    return x + y[0]
+
+
+def late_result(self, x, h, w):
+    one, other = x + ramp(w, 700), x + ramp(w, 950)
+    return (one, other) if h == 1 else (other, one)
+
+
+def late_buffer(self, x, h, w):
+    return x + ramp(w, 700) * (self.two if h == 1 else self.three)
+
+
+def late_attribute(self, x, h, w):
+    return x + ramp(w, 700) * (self.plain if h == 1 else self.ones)
+
+
+def late_counter(self, x, h, w):
+    if h == 1:
+        self.count += w // 700
+    return x * 2
+
+
+def late_nested_graph(self, x, h, w):
+    with torch.enable_grad():
+        return x + ramp(w, 700 if h == 1 else 950)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        late_state,
+        late_input,
+        late_order,
+        late_target,
+        late_copy,
+        late_transpose,
+        late_result,
+        late_buffer,
+        late_attribute,
+        late_counter,
+        late_nested_graph,
+        lambda _, x, h, w: x + ramp(w, 700) * torch.tensor([2.0, 3.0 if h == 1 else 4.0]),
+        lambda _, x, h, w: torch.add(x, ramp(w, 700), alpha=2 if h == 1 else 3),
+        lambda _, x, h, w: x + ramp(w, 700) * torch.ones(2).copysign(-0.0 if h == 1 else 0.0),
+        lambda _, x, h, w: x + (w // 700 if h == 1 else w // 950),
+        lambda _, x, h, w: x + (torch.arange(w).to(torch.uint8 if h == 1 else torch.int32) * 1).float()[:, None],
+        lambda _, x, h, w: x + torch.ones(900)[: w + w // 700 if h == 1 else w].sum(),
+        lambda _, x, h, w: x + torch.ones(950)[: w + w // 700][: w if h == 1 else None].sum(),
+    ],
+)
+def test_a_branch_that_differs_only_at_large_sizes_is_refused(tmp_path, step):
+    model = Model(step)
+    model.ones, model.count = torch.ones(2), 0
+    model.register_buffer("two", torch.full((2,), 2.0))
+    model.register_buffer("three", torch.full((2,), 3.0))
+    with pytest.raises(CompileError, match=r"at h=1, w=[6-9]\d\d"):
+        export_module(model, tmp_path, INPUTS, DIMS)
 
 
 def test_the_search_covers_a_large_space():

@@ -94,6 +94,11 @@ def portable_lstm() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(had_mkldnn)
 
 
+def without_stack_traces() -> Any:
+    """Tracing is a fifth faster if nodes do not record their source lines. An older torch ignores this."""
+    return patch("torch.fx.config.do_not_emit_stack_traces", True, create=True)
+
+
 # ---- tensors and autograd ----
 
 

@@ -2,7 +2,7 @@
 
 Every guard is evaluated at every size. Where one of the model's own branches goes the other way, that region of sizes
 is traced too, for the branches inside it. Its graph must have the same piecewise operators (clamps,
-comparisons and the like), and give the same results at the region's corners.
+comparisons and the like), and at the region's corners make the same calls or else give the same results.
 """
 
 from __future__ import annotations
@@ -20,8 +20,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from buildtool.compiler.frontend.blame import summary
+from buildtool.compiler.frontend.capture.equivalence import SYMBOLIC, make_same_calls
 from buildtool.compiler.frontend.capture.guards import Guard, GuardRecorder
 from buildtool.compiler.frontend.capture.size_search import Undecided, holds_at, sizes_where, symbol_of
+from buildtool.compiler.frontend.capture.snapshots import Change
 from buildtool.compiler.frontend.capture.state import State
 from buildtool.compiler.frontend.capture.tracing import attributes_of, free_shapes, trace
 from buildtool.compiler.frontend.capture.trials import Trial, observe
@@ -30,7 +32,7 @@ from buildtool.compiler.frontend.eager.examples import Sizes, size_of, spelled
 from buildtool.compiler.frontend.eager.graph_running import GraphRunner
 from buildtool.compiler.frontend.eager.model import EagerModel
 from buildtool.compiler.frontend.tensors import to_numpy
-from buildtool.compiler.frontend.torch_internals import pytree
+from buildtool.compiler.frontend.torch_internals import pytree, without_stack_traces
 from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError
 
@@ -136,9 +138,16 @@ class GraphCheck:
         require_same(sizes, self._difference(program, sizes))
         entry, recorder = self._traced.entry, GuardRecorder(self._traced.entry.tensors)
         free = [dim for dim in self._dims if not self._is_one(dim.name, sizes)]
+        kept: list[Change] = []  # Python numbers that depend on sizes, which no graph shows
+
+        def after_call() -> None:
+            numbers = (each for each in self._eager.start.assignments() if isinstance(each.new, SYMBOLIC))
+            kept.extend(each for each in numbers if not self._state.expects(each))
+
         try:
             self._start()
-            other = trace(self._state, Trial(entry, sizes), free_shapes(entry, free), recorder, False)
+            with without_stack_traces():
+                other = trace(self._state, Trial(entry, sizes), free_shapes(entry, free), recorder, False, after_call)
         except Exception as error:
             require_same(sizes, f"that path cannot be exported ({summary(error)})")
         finally:
@@ -150,8 +159,20 @@ class GraphCheck:
         assumed += [sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in self._dims if dim not in free]
         region = sympy.And(*assumed, *(each.condition for each in recorder.branches))
         for corner in self._corners(region, sizes):
-            require_same(corner, self._difference(program, corner))
+            is_whole = not kept and self._covers(recorder, free, corner)
+            if not (is_whole and make_same_calls(program, other, self._shapes(corner))):
+                require_same(corner, self._difference(program, corner))
         return region
+
+    def _covers(self, recorder: GuardRecorder, free: Sequence[Dim], sizes: Sizes) -> bool:
+        """Whether all that a trace assumed holds at these sizes, down to its strides and that no free axis is 1."""
+        with contextlib.suppress(Undecided):
+            has_a_one = any(self._is_one(dim.name, sizes) for dim in free)
+            return not has_a_one and all(holds_at(guard.condition, sizes) for guard in recorder.all)
+        return False
+
+    def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        return [tuple(size_of(extent, sizes) for extent in tensor.shape) for tensor in self._traced.entry.tensors]
 
     def _mentioned(self, branch: Guard, sizes: Sizes) -> Sizes:
         """Leaves out the dims that have no part in the branch."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -26,12 +26,19 @@ from buildtool.compiler.options import Dim, Extent
 DynamicShapes = tuple[dict[int, Any], ...]
 
 
-def trace(state: State, trial: Trial, shapes: DynamicShapes, recorder: GuardRecorder, gradients: bool) -> Any:
-    """Leaves fake tensors in the model, so restore it afterwards."""
+def trace(
+    state: State,
+    trial: Trial,
+    shapes: DynamicShapes,
+    recorder: GuardRecorder,
+    gradients: bool,
+    after_call: Callable[[], object] = lambda: None,
+) -> Any:
+    """Leaves fake tensors in the model, so restore it afterwards. `after_call` sees it as the call left it."""
     with torch.set_grad_enabled(gradients), intercepted_launches(), portable_lstm(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The tensor attribute")  # assigned in the trace, and known to be harmless
         program: ExportedProgram = torch.export.export(
-            _TracedEntry(state, trial.entry, recorder),
+            _TracedEntry(state, trial.entry, recorder, after_call),
             tuple(trial.inputs().values()),
             dynamic_shapes=(shapes,),
             strict=False,
@@ -46,9 +53,9 @@ def attributes_of(state: State) -> dict[str, torch.Tensor]:
 
 
 class _TracedEntry(FlatEntry):
-    def __init__(self, state: State, entry: EntryRequest, recorder: GuardRecorder) -> None:
+    def __init__(self, state: State, entry: EntryRequest, recorder: GuardRecorder, after: Callable[[], object]) -> None:
         super().__init__(state.model, entry)
-        self.state, self.recorder = state, recorder
+        self.state, self.recorder, self.after = state, recorder, after
         self.add_module(ATTRIBUTES, holder := torch.nn.Module())
         for key, tensor in state.unregistered().items():
             holder.register_buffer(key, tensor)
@@ -56,7 +63,9 @@ class _TracedEntry(FlatEntry):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self.recorder.recording(tensors), self.state.traced(getattr(self, ATTRIBUTES)), _traceable_data():
             # An output may be a buffer that is about to take its new value. A clone costs nothing once compiled.
-            return tuple(output.clone() for output in super().forward(*tensors))
+            outputs = tuple(output.clone() for output in super().forward(*tensors))
+        self.after()
+        return outputs
 
 
 def _traceable_data() -> Any:

@@ -18,6 +18,10 @@ Observer = Callable[[Node, Any], None]
 _ASSERTS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size", "_assert_tensor_metadata")
 
 
+def is_assert(target: Any) -> bool:
+    return getattr(target, "__name__", "").split(".")[0] in _ASSERTS
+
+
 class GraphRunner(torch.fx.Interpreter):
     """Skips the graph's asserts about sizes and dtypes, which may hold only for those that were traced."""
 
@@ -33,8 +37,7 @@ class GraphRunner(torch.fx.Interpreter):
         self._program, self._observe, self._attributes = program, observe, attributes or {}
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        is_assert = getattr(target, "__name__", "").split(".")[0] in _ASSERTS
-        return None if is_assert else super().call_function(target, args, kwargs)
+        return None if is_assert(target) else super().call_function(target, args, kwargs)
 
     def run_node(self, node: Node) -> Any:
         if node.op != "call_function":
