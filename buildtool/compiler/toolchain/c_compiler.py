@@ -112,7 +112,7 @@ class Toolchain:
         self._command = [*build_env.cc, *_COMMON_FLAGS, f"-I{SUPPORT}", f"-I{runtime.DIRECTORY}"]
 
     def link(self, units: Sequence[Unit], destination: Path, *flags: str) -> None:
-        objects = self._compile_all(units)
+        objects = self.compile(units)
         options = ["-shared", "-pthread", "-Wl,--gc-sections", "-Wl,--as-needed", "-Wl,-z,defs", *flags]
         with replacing(destination) as new:
             _run([*self._build_env.cc, *options, "-o", str(new), *map(str, objects), "-lm", "-ldl"], "linking")
@@ -122,15 +122,24 @@ class Toolchain:
         path = self._build_env.cache / "libraries" / f"{digest_of(self._identity, units)}.so"
         return cached_file(path, lambda new: self.link(units, new))
 
-    def _compile_all(self, units: Sequence[Unit]) -> list[Path]:
+    def compile(self, units: Sequence[Unit]) -> list[Path]:
+        """Each unit's object file, in the cache."""
         wanted = [unit for unit in units if unit.header and not self._object_path(unit).exists()]
-        headers = {key: self._precompile(*key) for key in dict.fromkeys((unit.header, unit.flags) for unit in wanted)}
-        objects = []
+        keys = dict.fromkeys((unit.header, unit.flags) for unit in wanted)
+        objects: dict[Unit, Path] = {}
         with ThreadPoolExecutor(max(self._build_env.jobs, 1)) as pool:
-            for path in pool.map(lambda unit: self._compile(unit, headers.get((unit.header, unit.flags))), units):
-                objects.append(path)
-                self._build_env.progress("compiling C", len(objects), len(units))
-        return objects
+            headers = {key: pool.submit(self._precompile, *key) for key in keys}
+
+            def compiled(unit: Unit) -> Path:
+                header = headers.get((unit.header, unit.flags))
+                return self._compile(unit, header.result() if header else None)
+
+            # Units that wait for no header keep the other cores busy meanwhile.
+            ordered = sorted(dict.fromkeys(units), key=lambda unit: bool(unit.header))
+            for unit, path in zip(ordered, pool.map(compiled, ordered), strict=True):
+                objects[unit] = path
+                self._build_env.progress("compiling C", len(objects), len(ordered))
+        return [objects[unit] for unit in units]
 
     def _object_path(self, unit: Unit) -> Path:
         return self._build_env.cache / "objects" / f"{unit.name}-{digest_of(self._identity, unit)}.o"
