@@ -24,6 +24,7 @@ from buildtool.messages import os_failure, shown
 from buildtool.tasks.engine.cores import usable_cores
 from buildtool.tasks.engine.digests import Digests
 from buildtool.tasks.engine.folders import replace_folder
+from buildtool.tasks.engine.head_starts import HeadStarts
 from buildtool.tasks.engine.progress import Progress
 from buildtool.tasks.engine.stamps import STAMP, Stamp, in_brief, reason_to_run
 from buildtool.tasks.engine.task import Found, Job, Run, Stage, Status, Task, TaskResult, WorkerCall
@@ -63,7 +64,11 @@ class TaskRunner:
     def run(self, tasks: Sequence[Task]) -> None:
         """Runs every task that is out of date and can still lead to a package. Each comes after its needs."""
         self._tasks, self._wanted = tasks, set(tasks)
-        self._run_together([task for task in tasks if task.stage in _FIRST_STAGES])
+        # With a shared cache or a cluster, even a new task may never run here.
+        is_spare = (self.jobs or usable_cores()) > 1 and not (self.shared or self.cluster)
+        self._head_starts = HeadStarts(self.workers, self.cache, tasks if is_spare else ())
+        with contextlib.closing(self._head_starts):
+            self._run_together([task for task in tasks if task.stage in _FIRST_STAGES])
         self._run_together([task for task in tasks if task.stage not in _FIRST_STAGES and task in self._wanted])
         for task in tasks:
             if task not in self.results:
@@ -179,6 +184,8 @@ class TaskRunner:
                 return self.cluster.call(work, job, task)
             return self.workers.call(work, job, task.folder.with_name(f"{task.folder.name}.log"))
 
+        if task.stage == "export":
+            self._head_starts.beside(task)
         action = task.action
         found = (
             call(action) if isinstance(action, WorkerCall) else action(Run(out, call, self.digests.of, progress, warn))

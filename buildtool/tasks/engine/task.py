@@ -79,6 +79,7 @@ class Task:
     remote_cc: tuple[str, ...] | None = None  # set if another machine can run it, given its inputs and this compiler
     times_on: str | None = None  # the target on which it times kernels, with nothing else running
     full_paths: tuple[str, ...] = ()  # the recipe's paths that start with `/` or `~`, which don't move with it
+    head_start: tuple[Callable[[Path], object], ...] = ()  # short steps that fill the cache, and need no input
     forced_by: str | None = None  # an option that makes it run even if it is up to date or in the shared cache
 
     def locate(self, label: str) -> Path:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import faulthandler
+import gc
 import importlib
 import os
 import signal
@@ -26,6 +27,8 @@ from buildtool.messages import os_failure
 from buildtool.tasks.engine.task import Job, WorkerCall
 from buildtool.tasks.reads import trace
 
+_OBJECTS_PER_COLLECTION = 10_000  # at Python's 700, tracing and lowering search their own graphs for garbage very often
+
 
 class Reply(enum.Enum):
     """The kinds of message that a worker sends, each paired with its content. `EXIT` is the last of every call."""
@@ -35,6 +38,14 @@ class Reply(enum.Enum):
     RESULT = enum.auto()
     ERROR = enum.auto()
     EXIT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Imports:
+    """A request only to import, which gets no `EXIT`."""
+
+    modules: tuple[str, ...]
+    environment: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -54,9 +65,14 @@ def serve(build: Connection) -> None:
     # The only other threads are the watcher below, which holds no lock, and BLAS pools, which handle a fork.
     warnings.filterwarnings("ignore", ".*use of fork.*", DeprecationWarning)
     threading.Thread(target=_die_with_build, daemon=True).start()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     with contextlib.suppress(EOFError, OSError):
         while True:
-            _run_forked(build.recv(), build)
+            if isinstance(request := build.recv(), Imports):
+                _import(request, build)
+            else:
+                _import(Imports(request.call.imports, request.environment), build)
+                _run_forked(request, build)
     _die()
 
 
@@ -70,14 +86,21 @@ def _die() -> NoReturn:
     raise AssertionError("unreachable")
 
 
-def _run_forked(request: Request, build: Connection) -> None:
+def _import(request: Imports, build: Connection) -> None:
     # The build's path may have changed since this process started.
     sys.path[:] = dict.fromkeys(request.environment["PYTHONPATH"].split(os.pathsep))
-    for module in request.call.imports:
+    # Modules live as long as the process. Searching them for garbage is slow, and in a fork it copies their pages.
+    gc.disable()
+    for module in request.modules:
         if module not in sys.modules:
             build.send((Reply.PROGRESS, (f"importing {module.split('.')[0]}", 0, 0)))
             with contextlib.suppress(Exception):  # the call meets the same fault, and explains it
                 importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def _run_forked(request: Request, build: Connection) -> None:
     reader, writer = Pipe(duplex=False)
     child = os.fork()
     if child == 0:

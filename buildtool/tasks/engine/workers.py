@@ -7,8 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from buildtool.child_process import Child, ChildExitedError
 from buildtool.errors import Error
 from buildtool.messages import shown
 from buildtool.tasks.engine.task import Job, WorkerCall
-from buildtool.tasks.engine.worker_process import Reply, Request
+from buildtool.tasks.engine.worker_process import Imports, Reply, Request
 from buildtool.tasks.reads import trace
 
 _SECONDS_BETWEEN_CHECKS = 0.2
@@ -50,7 +49,7 @@ class Workers:
 
     def call(self, call: WorkerCall, job: Job, log: Path) -> Any:
         for_torch = "torch" in call.imports
-        worker = self._take(partial(trace.build_library, job.cache, call.cc) if for_torch else None)
+        worker = self._take(call, job.cache)
         outcome: dict[Reply, Any] = {}
         reusable = False
         try:
@@ -77,16 +76,24 @@ class Workers:
             raise Error(_explain_exit(outcome[Reply.EXIT], log))
         return outcome[Reply.RESULT]
 
-    def _take(self, build_tracer: Callable[[], Path] | None) -> _Worker:
+    def prepare(self, call: WorkerCall, cache: Path) -> None:
+        """Has the worker that will take this call begin its imports, and returns at once."""
         with self._lock:
-            if self._closed:
-                raise Error("the build was interrupted")
-            worker = next((idle for idle in self._idle if idle.for_torch == bool(build_tracer)), None)
-            if worker:
-                self._idle.remove(worker)
-            worker = worker or _Worker(build_tracer() if build_tracer else None)
+            self._first_idle(call, cache).send(Imports(call.imports, _environment("torch" in call.imports)))
+
+    def _take(self, call: WorkerCall, cache: Path) -> _Worker:
+        with self._lock:
+            self._idle.remove(worker := self._first_idle(call, cache))
             self._busy.add(worker)
             return worker
+
+    def _first_idle(self, call: WorkerCall, cache: Path) -> _Worker:
+        if self._closed:
+            raise Error("the build was interrupted")
+        for_torch = "torch" in call.imports
+        if not any(idle.for_torch == for_torch for idle in self._idle):
+            self._idle.append(_Worker(trace.build_library(cache, call.cc) if for_torch else None))
+        return next(idle for idle in self._idle if idle.for_torch == for_torch)
 
     def _give_back(self, worker: _Worker, reusable: bool) -> None:
         with self._lock:

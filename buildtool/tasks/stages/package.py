@@ -9,7 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from buildtool.compiler import runtime
 from buildtool.compiler.frontend.loading.locations import Commits
+from buildtool.compiler.options import BuildEnvironment
+from buildtool.compiler.toolchain.c_compiler import Toolchain, Unit
 from buildtool.package import contents, manifest
 from buildtool.package.contents import RELEASE_WHEEL, Identity
 from buildtool.tasks.engine.folders import replace_file, replace_folder
@@ -40,6 +43,7 @@ class PackagePlan:
 
 def plan_package(planner: Planner, export: Task, lower: Task, autotune: Task, fold: Task) -> PackagePlan:
     recipe = planner.recipe
+    runtime_sources = runtime.sources(planner.target.device, bool(recipe.export.generate))
     link = planner.task(
         "link",
         "package",
@@ -54,6 +58,7 @@ def plan_package(planner: Planner, export: Task, lower: Task, autotune: Task, fo
         tools=planner.compiler_tools(c=True),
         made={"main.json": lower, "tuning.json": autotune},
         remote_cc=recipe.cc,
+        head_start=tuple(partial(_compile_early, recipe.cc, source) for source in runtime_sources),
     )
     made = {"library.so": link, "header.h": link, "description.json": link}
     made |= {"archive.safetensors": fold, "weights.safetensors": export}
@@ -152,6 +157,10 @@ def _publish(planner: Planner, made: dict[str, Task], run: Run) -> Found:
         replace_file(bundle, places[form])
     shutil.rmtree(folder, ignore_errors=True)
     return Found(published=tuple(published))
+
+
+def _compile_early(cc: tuple[str, ...], source: Path, cache: Path) -> None:
+    Toolchain(BuildEnvironment(cache, cc, jobs=1)).compile([Unit.of(source)])
 
 
 def _link(job: Job, name: str, version: str, threads: int | None, alignment: int, cc: tuple[str, ...]) -> None:
