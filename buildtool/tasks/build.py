@@ -24,7 +24,7 @@ from buildtool.tasks.engine.task import STAGES, Stage, Task, TaskResult
 from buildtool.tasks.engine.tools import Tools
 from buildtool.tasks.engine.workers import workers_for_build
 from buildtool.tasks.ir_dumps import plan_ir_dumps
-from buildtool.tasks.planner import Planner
+from buildtool.tasks.planner import EagerResults, Planner
 from buildtool.tasks.stages.autotune import plan_autotune
 from buildtool.tasks.stages.constant_fold import plan_constant_fold
 from buildtool.tasks.stages.export import plan_export
@@ -156,6 +156,7 @@ def _plan(
 ) -> list[PackagePlan]:
     """A package that cannot even start is recorded as failed, and the others go on."""
     known_tasks: dict[str, Task] = {}
+    eager_results: EagerResults = {}
     plans = []
     for recipe in recipes:
         try:
@@ -167,7 +168,9 @@ def _plan(
             why_not = host.why_not_runnable(target)
             can_time = why_not is None or bool(runner.cluster and runner.cluster.has_hardware(target.name))
             can_time &= not (isinstance(target, GpuTarget) and target.is_amd)  # the tuner drives only CUDA
-            planner = Planner(recipe, target, why_not, can_time, runner.tools, build_folder, output, lock, known_tasks)
+            planner = Planner(
+                recipe, target, why_not, can_time, runner.tools, build_folder, output, lock, known_tasks, eager_results
+            )
             export = plan_export(planner)
             lower = plan_lower(planner, export)
             tune, fold = plan_autotune(planner, export, lower), plan_constant_fold(planner, export, lower)

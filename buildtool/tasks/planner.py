@@ -19,6 +19,9 @@ from buildtool.tasks.lock_file import LockedPackage
 # The recipe fields that export depends on. Packages that differ only in other matrix axes share its folder.
 _MODEL_FIELDS = ("model", "dims", "inputs", "outputs", "entries", "samples", "operators", "passes", "gradients")
 
+# By model and precision, and then by planned cases: what an `eager-error` task read, and the files that it wrote.
+EagerResults = dict[str, dict[str, tuple[Found, dict[str, bytes]]]]
+
 
 @dataclass
 class Planner:
@@ -31,6 +34,7 @@ class Planner:
     output_folder: Path
     locked: LockedPackage | None
     known_tasks: dict[str, Task]  # all of the build's, so that packages share what they can
+    eager_results: EagerResults  # the build's too
 
     @property
     def label(self) -> str:

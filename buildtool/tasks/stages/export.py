@@ -13,7 +13,7 @@ from buildtool.compiler.frontend.loading.locations import folder_files
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.recipe import Recipe
 from buildtool.tasks.engine.folders import is_build_output
-from buildtool.tasks.engine.task import Found, Job, Stage, Task, WorkerCall
+from buildtool.tasks.engine.task import Found, Job, Run, Stage, Task, WorkerCall
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.stages.revision import plan_revision
 
@@ -32,7 +32,7 @@ def model_task(
     planner: Planner,
     name: str,
     stage: Stage,
-    call: WorkerCall,
+    action: WorkerCall | Callable[[Run], Found],
     settings: dict[str, Any] | None = None,
     made: dict[str, Task] | None = None,
 ) -> Task:
@@ -44,7 +44,7 @@ def model_task(
     return planner.task(
         name,
         stage,
-        call,
+        action,
         settings=recipe.export_settings() | {"the model's folder": folder} | (settings or {}),
         tools=model_tools(planner),
         made=commit | (made or {}),

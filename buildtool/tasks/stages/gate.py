@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import pickle
 import shutil
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +16,10 @@ from buildtool.compiler.options import VerifyEffort
 from buildtool.compiler.precision import Precision
 from buildtool.errors import Error
 from buildtool.package import accuracy
+from buildtool.tasks.engine.digests import digest_of
 from buildtool.tasks.engine.task import Found, Job, Run, Task, WorkerCall
 from buildtool.tasks.planner import Planner
-from buildtool.tasks.stages.export import model_call, model_task, with_model
+from buildtool.tasks.stages.export import model_call, model_files, model_task, with_model
 from buildtool.tasks.stages.lower import read_ir
 
 if TYPE_CHECKING:
@@ -34,11 +38,11 @@ def plan_gate(planner: Planner, export: Task, autotune: Task) -> dict[str, Task]
     # 16-bit inputs round the references themselves.
     measures_fp32 = planner.why_not_runnable or recipe.export.has_half_inputs
     precision = recipe.precision if not _is_fp32(planner) else Precision() if measures_fp32 else None
-    call = model_call(recipe, _complete, precision, recipe.verify_effort)
+    action = partial(_complete_once, planner, export, precision)
     settings = recipe.precision.settings() | {"verify.effort": recipe.verify_effort, "measured": bool(precision)}
     lower = next(task for task in autotune.needs if task.stage == "lower")
     made = {_CASES: export, "main.json": lower, "tuning.json": autotune}
-    return dict.fromkeys((_CASES, _ERRORS), model_task(planner, "eager-error", "package", call, settings, made))
+    return dict.fromkeys((_CASES, _ERRORS), model_task(planner, "eager-error", "package", action, settings, made))
 
 
 def settings_of_gate(planner: Planner) -> dict[str, Any]:
@@ -104,22 +108,48 @@ def _as_locked(locked: dict[str, Any], allowed: dict[str, Any], skips: bool) -> 
     return locked | allowed | {"verified": verified, "outputs": outputs, "note": note}
 
 
+def _complete_once(planner: Planner, export: Task, precision: Precision | None, run: Run) -> Found:
+    """Eager knows no target, so the packages of a build that plan the same cases at one precision share its results."""
+    sources = [run.digest(file) for file in model_files(planner.recipe).values()]
+    done = planner.eager_results.setdefault(digest_of([export.folder, sources, repr(precision)]), {})
+    plan, found = run.call(model_call(planner.recipe, _complete, precision, planner.recipe.verify_effort, set(done)))
+    if plan not in done:
+        done[plan] = found, {name: (run.out / name).read_bytes() for name in (_CASES, _ERRORS)}
+        return done[plan][0]
+    found, files = done[plan]
+    for name, content in files.items():
+        (run.out / name).write_bytes(content)
+    return found
+
+
 def _complete(
-    job: Job, request: ExportRequest, root: Path | None, precision: Precision | None, effort: VerifyEffort
-) -> Found:
+    job: Job,
+    request: ExportRequest,
+    root: Path | None,
+    precision: Precision | None,
+    effort: VerifyEffort,
+    done: set[str],
+) -> tuple[str, Found]:
+    """Returns a digest of its plan too. It writes nothing if that is among those `done`."""
     from buildtool.compiler.frontend.eager.completion import completed
     from buildtool.compiler.frontend.eager.coverage import planned_cases
     from buildtool.compiler.ir.term import deep_recursion
     from buildtool.reference import read_references
 
+    digest = ""
+
     def complete(model: Any, whole: ExportRequest) -> None:
+        nonlocal digest
         references = read_references(job.inputs[f"export:{_CASES}"])
         with deep_recursion():
             program, tuning = read_ir(job.inputs["lower:main.json"]), read_ir(job.inputs["autotune:tuning.json"])
             plan = planned_cases(whole, references.cases, program, tuning, effort)
-        _write(job.out, completed(model, whole, references, plan, precision, job.progress))
+        # Unlike a repr, a pickle holds all of an array.
+        if (digest := hashlib.sha256(pickle.dumps(plan)).hexdigest()) not in done:
+            _write(job.out, completed(model, whole, references, plan, precision, job.progress))
 
-    return with_model(job, request, root, complete)
+    found = with_model(job, request, root, complete)
+    return digest, found
 
 
 def _measure_against_fp64(job: Job, request: ExportRequest, root: Path | None, unchecked: list[str]) -> Found:
