@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -31,7 +32,10 @@ def compile_kernel(
         source_class = GluonASTSource
 
     hints = {(at,): [["tt.divisibility", divisor]] for at, divisor in enumerate(divisors) if divisor > 1}
-    return triton.compile(source_class(function, signature, attrs=hints), target=GPUTarget(*target), options=options)
+    source = source_class(function, signature, attrs=hints)
+    # Triton hashes its own 500 MB to key its cache. We keep our own, so a key that never hits will do.
+    with patch("triton.runtime.cache.triton_key", lambda: uuid.uuid4().hex, create=True):
+        return triton.compile(source, target=GPUTarget(*target), options=options)
 
 
 def rewrite_ptx_with(rewrite: Callable[[str, int], str]) -> None:
