@@ -14,7 +14,7 @@ from buildtool.compiler.frontend.blame import blamed_on_model
 from buildtool.compiler.frontend.capture.entries import exported_entries
 from buildtool.compiler.frontend.eager.cases import Progress, run_case, with_eager_results
 from buildtool.compiler.frontend.eager.decisions import NearTies
-from buildtool.compiler.frontend.eager.mixed_precision import MATMULS, Rounding
+from buildtool.compiler.frontend.eager.mixed_precision import MATMULS, QuantisedWeights, Rounding
 from buildtool.compiler.frontend.eager.model import EagerModel, checked_entries
 from buildtool.compiler.frontend.eager.ties import StableOrder
 from buildtool.compiler.frontend.request import ExportRequest
@@ -166,8 +166,10 @@ class EagerRuns:
             return self._sketches(_Setting(precision.default, dtype, modes, output=precision.output))
 
         def with_rounding() -> Sketches:
+            weights: QuantisedWeights = {}
             return measure(
-                torch.float32, lambda eager: [_WideAccumulation(torch.float32), Rounding(eager, precision).watching()]
+                torch.float32,
+                lambda eager: [_WideAccumulation(torch.float32), Rounding(eager, precision, weights).watching()],
             )
 
         if len(precision.used) > 1 or precision.default not in _CAST_TO:

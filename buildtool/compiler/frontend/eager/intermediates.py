@@ -62,7 +62,7 @@ def export_intermediates(
     progress("running eager", 0, 0)
     exact = values(contextlib.nullcontext())
     write_tensors(folder / "eager.npz", exact)
-    rough = values(Rounding(eager, precision).watching()) if precision.used != {"fp32"} else exact
+    rough = values(Rounding(eager, precision, {}).watching()) if precision.used != {"fp32"} else exact
     own = {
         name: relative_error(rough[name], value) for name, value in exact.items() if rough[name].shape == value.shape
     }

@@ -40,6 +40,9 @@ _ATTENTION = (
 _GROUPED_MATMULS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")  # rows, matrices, and where runs end
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
 _QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_KEPT = 1 << 28  # quantised weights, of two bytes each
+
+QuantisedWeights = dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]]
 
 
 class Rounding(TorchDispatchMode):  # type: ignore[misc]
@@ -47,8 +50,11 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, eager: EagerModel, precision: Precision) -> None:
+    def __init__(self, eager: EagerModel, precision: Precision, quantised: QuantisedWeights) -> None:
+        """`quantised` saves work between calls of one model."""
         super().__init__()
+        self._quantised = quantised
+        self._parameters = {name for name, _ in eager.model.named_parameters()}
         self._eager, self._assignment = eager, Assignment(precision, layers_of(eager.model))
         self._modules = [""]
         self._steps: dict[int, str] = {}  # the module behind each autograd node, by its sequence number
@@ -71,6 +77,15 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         self._steps.setdefault(next_autograd_sequence_number() - 1, module)
         return module
 
+    def _quantised_weight(self, name: str, view: torch.Tensor, kind: str) -> torch.Tensor:
+        key = name, kind, view.dtype, view.shape, view.stride(), view.storage_offset()
+        if key not in self._quantised:
+            room = _MOST_KEPT - sum(steps.numel() for steps, _ in self._quantised.values())
+            if name not in self._parameters or not 0 < view.numel() <= room:  # a buffer may be state
+                return _quantised(view, -2, kind)
+            self._quantised[key] = _steps_and_scale(view.detach(), -2, kind)
+        return _scaled(*self._quantised[key]).to(view.dtype)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, module = kwargs or {}, self._module()
         if not isinstance(operator, OpOverload) or operator.is_view or kwargs.get("out") is not None:
@@ -82,7 +97,7 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         floats, quantised = self._assignment.of(owner(module, weight) if weight else module)
         at = 1 if is_grouped else len(args) - 1
         if quantised and weight and last is args[at] and args[at].dim() > 1 and args[at].dtype in _QUANTISABLE:
-            pair = _quantised(args[at - 1], -1, quantised), _quantised(args[at], -2, quantised)
+            pair = _quantised(args[at - 1], -1, quantised), self._quantised_weight(weight, args[at], quantised)
             result = operator(*args[: at - 1], *pair, *args[at + 1 :], **kwargs)
             return _rounded(result, floats) if floats in ("bf16", "fp16") else result
         multiplies = is_matmul or operator.overloadpacket in _ATTENTION
@@ -109,6 +124,15 @@ def _rounded(tensor: torch.Tensor, precision: str) -> torch.Tensor:
 def _quantised(tensor: torch.Tensor, depth: int, kind: str) -> torch.Tensor:
     if not tensor.numel():
         return tensor
+    return _scaled(*_steps_and_scale(tensor, depth, kind)).to(tensor.dtype)
+
+
+def _steps_and_scale(tensor: torch.Tensor, depth: int, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """bfloat16 holds every step of both kinds exactly, and is far quicker to widen than fp8."""
     scale = tensor.float().abs().amax(depth, keepdim=True).clamp_min(1e-30) / (127 if kind == "int8" else 448)
-    steps = (tensor / scale).round() if kind == "int8" else (tensor / scale).to(torch.float8_e4m3fn).float()
-    return (steps * scale).to(tensor.dtype)
+    steps = (tensor / scale).round() if kind == "int8" else (tensor / scale).to(torch.float8_e4m3fn)
+    return steps.bfloat16(), scale
+
+
+def _scaled(steps: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return steps.float().mul_(scale)
