@@ -97,6 +97,14 @@ class GraphCheck:
                     f"Look for a test such as `x.shape[1] > 1`, or a squeeze() without an axis.\n{ADVICE}"
                 )
 
+    def cheapest_alike(self, recorder: GuardRecorder) -> Trial:
+        """The smallest call that was checked and takes the traced path through the model's Python."""
+        for sizes in reversed(self._sizes_with_a_one()):
+            with contextlib.suppress(Undecided):
+                if all(holds_at(branch.condition, sizes) for branch in recorder.branches):
+                    return Trial(self._traced.entry, sizes)
+        return self._traced
+
     # ---- the model's own branches ----
 
     def _require_branches_agree(self, program: ExportedProgram, branches: Sequence[Guard]) -> None:

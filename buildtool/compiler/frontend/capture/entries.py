@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 import torch
@@ -48,7 +47,7 @@ def _capture(eager: EagerModel, state: State, entry: EntryRequest, request: Expo
     traced, loss = Trial(entry, small_sizes(dims)), entry.loss if entry.loss in outputs else None
     others = [Trial(each, small_sizes(dims_of(each, request.dims)), 1) for each in request.entries]
 
-    def checked(start: Callable[[], object]) -> ExportedProgram:
+    def checked(start: Callable[[], object]) -> tuple[ExportedProgram, Trial]:
         recorder = GuardRecorder(entry.tensors)
         try:
             start()
@@ -60,20 +59,22 @@ def _capture(eager: EagerModel, state: State, entry: EntryRequest, request: Expo
             raise CompileError(f"cannot export {entry.method}(): {summary(error)}{_advice_for(error)}") from None
         finally:
             eager.reset()
-        GraphCheck(eager, state, traced, dims, others, start).require_one_graph(program, recorder)
-        return program
+        check = GraphCheck(eager, state, traced, dims, others, start)
+        check.require_one_graph(program, recorder)
+        return program, check.cheapest_alike(recorder)
 
     try:
-        program = checked(eager.reset)
+        program, cheapest = checked(eager.reset)
     except CompileError as refusal:
         # A table cached by our first call may fit only that call's sizes, so try tracing the code that makes it.
-        program = None
-        with contextlib.suppress(CompileError):
-            program = state.before_caching and checked(state.clear_caches)
-        if program is None:
+        if state.before_caching is None:
+            raise
+        try:
+            program, cheapest = checked(state.clear_caches)
+        except CompileError:
             raise refusal from None
     if not isinstance(eager.model, SavedProgram):  # a .pt2 file has no Python to run with 16-bit dtypes
-        mark_widened(program.graph_module, lambda: (eager.reset(), observe(eager, State(eager.model), traced)))
+        mark_widened(program.graph_module, lambda: (eager.reset(), observe(eager, State(eager.model), cheapest)))
         eager.reset()
     trained = trained_parameters(eager.model)
     return ExportedEntry(entry.name, program, entry.tensors, outputs, loss, trained, attributes=attributes_of(state))
