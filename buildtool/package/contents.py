@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import keyword
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,12 +82,12 @@ class Identity:
         }[form]
 
 
-def assemble(folder: Path, identity: Identity, parts: dict[str, Path]) -> None:
+def assemble(folder: Path, identity: Identity, parts: dict[str, Path], copy: Callable[[Path, Path], None]) -> None:
     """Writes all but the manifest and the checksums. `parts` has a file for each role of `Identity.files`."""
     for role, name in identity.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         # A copy, not a link: damage to a published file must not reach the build folder.
-        shutil.copyfile(parts[role], folder / name)
+        copy(parts[role], folder / name)
     (folder / identity.files["library"]).chmod(0o755)
     for name, target in identity.links.items():
         (folder / name).symlink_to(target)

@@ -1,10 +1,13 @@
 """Work that a build shares between packages, or begins early, changes nothing that it publishes."""
 
+import hashlib
+
 import pytest
 from support import tasks_that_ran, tree
 
 import buildtool
 from buildtool.compiler.toolchain.c_compiler import Toolchain
+from buildtool.tasks.engine.digests import Digests
 from buildtool.tasks.engine.progress import Progress
 from buildtool.tasks.engine.workers import Workers
 from buildtool.tasks.stages import package
@@ -70,3 +73,14 @@ def test_an_idle_build_starts_nothing_early(project, monkeypatch):
     project.build()
     monkeypatch.setattr(Workers, "_first_idle", lambda *_: pytest.fail("a worker was asked for"))
     assert tasks_that_ran(project.build(jobs=2)) == set()
+
+
+def test_a_copy_takes_a_digest_only_while_both_files_are_unchanged(tmp_path):
+    digests, original, copy = Digests(), tmp_path / "original", tmp_path / "copy"
+    for content in (b"a" * (1 << 20), b"b" * (1 << 20)):
+        original.write_bytes(content)
+        for _ in range(2):  # before its digest is known, and after
+            digests.copy(original, copy)
+            assert digests.of(copy) == digests.of(original) == hashlib.sha256(content).hexdigest()
+    copy.write_bytes(b"c" * (1 << 20))
+    assert digests.of(copy) != digests.of(original)

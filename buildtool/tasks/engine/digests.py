@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import os
+import shutil
 import stat
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from buildtool.errors import Error
@@ -46,12 +49,22 @@ class Digests:
         """As `of`, but a link stands for itself."""
         return f"link to {os.readlink(path)}" if path.is_symlink() else self.of(path)
 
+    def copy(self, original: Path, copy: Path) -> None:
+        """Copies a file, whose digest then need not be found twice."""
+        before = _identity(original.stat())
+        shutil.copyfile(original, copy)
+        if (digest := self._known.get(before)) and before == _identity(original.stat()):
+            self._remembered(copy, copy.stat(), lambda _: digest)
+
     def _hash_large(self, path: Path, status: os.stat_result) -> str:
+        return self._remembered(path, status, lambda file: hashlib.file_digest(file, "sha256").hexdigest())
+
+    def _remembered(self, path: Path, status: os.stat_result, find: Callable[[io.BufferedReader], str]) -> str:
         # A second write within one tick of the first would leave the times as they are, so let the tick pass.
         age = time.time() - status.st_ctime
         time.sleep(min(_CLOCK_TICK, max(0.0, _CLOCK_TICK - age)))
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            digest = find(file)
             unchanged = _identity(os.fstat(file.fileno())) == _identity(status)
         if unchanged and (status.st_ctime_ns % 10**9 or age > _COARSE_CLOCK_TICK):
             self._known[_identity(status)] = digest

@@ -186,11 +186,8 @@ class TaskRunner:
 
         if task.stage == "export":
             self._head_starts.beside(task)
-        action = task.action
-        found = (
-            call(action) if isinstance(action, WorkerCall) else action(Run(out, call, self.digests.of, progress, warn))
-        )
-        found = found or Found()
+        action, run = task.action, Run(out, call, self.digests.of, self.digests.copy, progress, warn)
+        found = (call(action) if isinstance(action, WorkerCall) else action(run)) or Found()
         outputs = {file.name: file for file in sorted(out.iterdir())} | {str(file): file for file in found.published}
         findings, changed = Observer(task, self.digests).record(found.reads, found.distributions)
         stamp = replace(

@@ -59,6 +59,7 @@ class Run:
     out: Path  # an empty folder, which becomes the task's folder if the action succeeds
     call: Callable[[WorkerCall], Any]
     digest: Callable[[Path], str | None]
+    copy: Callable[[Path, Path], None]  # passes on the original's digest
     progress: Callable[[str, int, int], None]
     warn: Callable[[str], None]
 

@@ -123,7 +123,7 @@ def _publish(planner: Planner, made: dict[str, Task], run: Run) -> Found:
 
     run.progress("assembling", 0, 0)
     folder = run.out / "package"
-    contents.assemble(folder, identity, {role: part[name] for role, name in _PARTS.items()})
+    contents.assemble(folder, identity, {role: part[name] for role, name in _PARTS.items()}, run.copy)
     description = json.loads(part["description.json"].read_bytes())
     commits = Commits.parse(part["commit"].read_text() if "commit" in part else None)
     fields = manifest.compose(
