@@ -3,10 +3,14 @@
 #include "heads.h"
 
 enum { LEAST_TASK_WORK = 1 << 16 };
+/* Split-KV, for the few rows of a decoding step: the keys that earn a task, and the room for their results. */
+enum { SPLIT_KEYS = 256, MOST_SPLITS = 16, PARTIAL_FLOATS = 1 << 13 };
 
 typedef struct {
     const bt_attention *attention;
     int64_t block_rows, block_keys, row_blocks, words, width; /* the last two pad the depth and the columns */
+    int64_t splits;
+    float *partials; /* for each head, split and row: its sums, its largest score and its total */
 } plan;
 
 typedef struct {
@@ -81,34 +85,80 @@ static void attend_tile(const plan *p, const workspace *w, const bt_head *head, 
                            .sums_stride = p->width, .adds = adds});
 }
 
-static void pack_pages(const plan *p, const workspace *w, int64_t batch, int64_t head, int64_t first_key, int64_t count) {
+/* Pages lie far apart, so the hardware cannot guess the next. */
+static void pack_pages(const plan *p, const workspace *w, int64_t batch, int64_t head, int64_t first_key, int64_t count,
+                       int64_t end) {
     const bt_attention *a = p->attention;
     for (int64_t key = 0; key < count; key += a->page_keys) {
-        const bt_head page = a->locate(a->arguments, batch, head, (first_key + key) / a->page_keys);
-        const int64_t keys = bt_min(a->page_keys, count - key);
-        pack_keys(page.key, page.key_bytes, keys, a->depth / PER_WORD, w->keys + key * p->words);
-        pack_values(page.value, page.value_bytes, keys, a->columns, p->block_keys, w->values + key / PER_WORD * BT_PANEL);
+        const int64_t at = first_key + key, keys = bt_min(a->page_keys, count - key);
+        const bt_head page = a->locate(a->arguments, batch, head, at / a->page_keys);
+        const int64_t later = bt_min(at + 2 * a->page_keys, end - 1) / a->page_keys;
+        const int64_t ahead = a->locate(a->arguments, batch, head, later).key - page.key;
+        pack_keys(page.key, page.key_bytes, keys, a->depth / PER_WORD, w->keys + key * p->words, ahead);
+        pack_values(page.value, page.value_bytes, keys, a->columns, p->block_keys, w->values + key / PER_WORD * BT_PANEL, ahead);
     }
 }
 
-static void attend_block(const plan *p, int64_t task, void *scratch) {
+static void finish_block(const plan *p, const workspace *w, int64_t batch, int64_t head, int64_t first_row, int64_t rows) {
     const bt_attention *a = p->attention;
+    for (int64_t row = 0; row < rows; row++) {
+        float *sums = w->sums + row * p->width;
+        if (a->sink) w->total[row] += expf(a->sink(a->arguments, batch, head, first_row + row) - w->largest[row]);
+        if (a->variant == BT_STATISTICS) sums[0] = w->largest[row], sums[1] = w->total[row];
+        else if (w->total[row] == 0 && (a->variant == BT_ZEROS || !a->keys)) memset(sums, 0, p->width * sizeof *sums);
+        else scale(sums, p->width, v_splat(1 / w->total[row]));
+    }
+    a->epilogue(a->arguments, &(bt_block){batch, head, first_row, rows, 0, a->columns, w->sums, p->width});
+}
+
+static workspace partial(const plan *p, int64_t number) {
+    const int64_t rows = p->attention->rows;
+    float *sums = p->partials + number * rows * (p->width + 2);
+    return (workspace){.sums = sums, .largest = sums + rows * p->width, .total = sums + rows * (p->width + 1)};
+}
+
+/* Adds a head's later splits to its first, in order. */
+static void join_splits(const plan *p, int64_t head) {
+    const bt_attention *a = p->attention;
+    const workspace first = partial(p, head * p->splits);
+    for (int64_t split = 1; split < p->splits; split++) {
+        const workspace other = partial(p, head * p->splits + split);
+        for (int64_t row = 0; row < a->rows; row++) {
+            if (other.total[row] == 0) continue;
+            const float largest = fmaxf(first.largest[row], other.largest[row]);
+            const float kept = expf(first.largest[row] - largest), added = expf(other.largest[row] - largest);
+            for (int64_t at = row * p->width; at < (row + 1) * p->width; at++)
+                first.sums[at] = first.sums[at] * kept + other.sums[at] * added;
+            first.total[row] = first.total[row] * kept + other.total[row] * added;
+            first.largest[row] = largest;
+        }
+    }
+    finish_block(p, &first, head / a->heads, head % a->heads, 0, a->rows);
+}
+
+static void attend_block(const plan *p, int64_t number, void *scratch) {
+    const bt_attention *a = p->attention;
+    const int64_t task = number / p->splits, split = number % p->splits;
     const int64_t batch = task / p->row_blocks / a->heads, head_number = task / p->row_blocks % a->heads;
     const int64_t first_row = task % p->row_blocks * p->block_rows, rows = bt_min(p->block_rows, a->rows - first_row);
-    const int64_t keys_end = bt_max(a->keys_end(a->arguments, batch, first_row + rows - 1), bt_min(a->keys, 1));
-    const int64_t first_key = a->page_keys ? a->keys_start(a->arguments, batch, first_row) / p->block_keys * p->block_keys : 0;
+    const int64_t all_end = bt_max(a->keys_end(a->arguments, batch, first_row + rows - 1), bt_min(a->keys, 1));
+    const int64_t first_block = a->page_keys ? a->keys_start(a->arguments, batch, first_row) / p->block_keys : 0;
+    const int64_t blocks = bt_ceil_div(all_end, p->block_keys) - first_block;
+    const int64_t first_key = (first_block + split * blocks / p->splits) * p->block_keys;
+    const int64_t keys_end = bt_min((first_block + (split + 1) * blocks / p->splits) * p->block_keys, all_end);
     const bt_head head = a->locate(a->arguments, batch, head_number, 0);
     workspace w;
 
     carve(p, scratch, &w);
     for (int64_t row = 0; row < rows; row++) w.largest[row] = -INFINITY, w.total[row] = 0;
+    if (first_key >= keys_end) memset(w.sums, 0, rows * p->width * sizeof(float));
     for (int64_t key = first_key; key < keys_end; key += p->block_keys) {
         const int64_t count = bt_min(p->block_keys, keys_end - key);
         if (a->page_keys) {
-            pack_pages(p, &w, batch, head_number, key, count);
+            pack_pages(p, &w, batch, head_number, key, count, all_end);
         } else {
-            pack_keys(head.key + key * head.key_bytes, head.key_bytes, count, a->depth / PER_WORD, w.keys);
-            pack_values(head.value + key * head.value_bytes, head.value_bytes, count, a->columns, p->block_keys, w.values);
+            pack_keys(head.key + key * head.key_bytes, head.key_bytes, count, a->depth / PER_WORD, w.keys, 0);
+            pack_values(head.value + key * head.value_bytes, head.value_bytes, count, a->columns, p->block_keys, w.values, 0);
         }
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             const int64_t tile_rows = bt_min(TILE_ROWS, rows - row);
@@ -118,14 +168,11 @@ static void attend_block(const plan *p, int64_t task, void *scratch) {
                                                  bt_min(seen, count), w.scores, p->block_keys}, row, key > first_key);
         }
     }
-    for (int64_t row = 0; row < rows; row++) {
-        float *sums = w.sums + row * p->width;
-        if (a->sink) w.total[row] += expf(a->sink(a->arguments, batch, head_number, first_row + row) - w.largest[row]);
-        if (a->variant == BT_STATISTICS) sums[0] = w.largest[row], sums[1] = w.total[row];
-        else if (w.total[row] == 0 && (a->variant == BT_ZEROS || !a->keys)) memset(sums, 0, p->width * sizeof *sums);
-        else scale(sums, p->width, v_splat(1 / w.total[row]));
-    }
-    a->epilogue(a->arguments, &(bt_block){batch, head_number, first_row, rows, 0, a->columns, w.sums, p->width});
+    if (p->splits == 1) return finish_block(p, &w, batch, head_number, first_row, rows);
+    const workspace kept = partial(p, number);
+    memcpy(kept.sums, w.sums, rows * p->width * sizeof(float));
+    memcpy(kept.largest, w.largest, rows * sizeof(float));
+    memcpy(kept.total, w.total, rows * sizeof(float));
 }
 
 typedef struct {
@@ -150,7 +197,7 @@ void BT_JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const
     if (!heads || !a->rows || !a->columns) return;
     const int64_t unit = bt_max(a->page_keys, BT_PANEL);
     plan p = {a, configuration[0], bt_round_up(bt_min(configuration[1], a->keys + 1), unit), 0,
-              bt_round_up(a->depth / PER_WORD, BT_PANEL), bt_round_up(a->columns, BT_PANEL)};
+              bt_round_up(a->depth / PER_WORD, BT_PANEL), bt_round_up(a->columns, BT_PANEL), 1, NULL};
     /* The blocks of keys decide the order of the sums, so they must not depend on the threads. */
     const int64_t most_rows = p.block_rows;
     while (carve(&p, NULL, &(workspace){0}) > BT_THREAD_SCRATCH) {
@@ -161,7 +208,13 @@ void BT_JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const
                                 bt_min(bt_ceil_div(2 * threads - 1, heads), a->rows / (4 * TILE_ROWS)));
     p.block_rows = bt_min(bt_round_up(bt_ceil_div(a->rows, cuts), TILE_ROWS), p.block_rows);
     p.row_blocks = bt_ceil_div(a->rows, p.block_rows);
-    const int64_t work = (p.block_rows + BT_LANES) * (a->keys + 1) * (a->depth + a->columns);
-    const schedule s = {p, heads * p.row_blocks, bt_ceil_div(LEAST_TASK_WORK, work)};
+    /* One tile only, so that every split that has keys fills all its rows. */
+    const int64_t room = a->page_keys && a->rows <= TILE_ROWS ? PARTIAL_FLOATS / (heads * a->rows * (p.width + 2)) : 1;
+    float partials[PARTIAL_FLOATS];
+    p.partials = partials;
+    p.splits = p.row_blocks == 1 ? bt_max(bt_min(bt_min(a->keys / SPLIT_KEYS, MOST_SPLITS), room), 1) : 1;
+    const int64_t work = (p.block_rows + BT_LANES) * (a->keys / p.splits + 1) * (a->depth + a->columns);
+    const schedule s = {p, heads * p.row_blocks * p.splits, bt_ceil_div(LEAST_TASK_WORK, work)};
     bt_parallel(frame, run_task, &s, bt_ceil_div(s.blocks, s.blocks_per_task));
+    for (int64_t head = 0; p.splits > 1 && head < heads; head++) join_splits(&p, head);
 }

@@ -27,11 +27,11 @@ static void add_keys(const plan *p, const workspace *w, bt_block rows, int64_t k
     job->locate(job->arguments, rows.outer, rows.inner, operands);
     for (int pair = 0; pair < job->pairs; pair++) {
         const bt_rows keys = operands[2 * pair + 1];
-        pack_keys(keys.start + key * keys.bytes, keys.bytes, count, job->depths[pair], w->keys[pair]);
+        pack_keys(keys.start + key * keys.bytes, keys.bytes, count, job->depths[pair], w->keys[pair], 0);
     }
     if (job->has_values) {
         const bt_rows values = operands[2 * job->pairs];
-        pack_values(values.start + key * values.bytes, values.bytes, count, job->columns, p->block_keys, w->values);
+        pack_values(values.start + key * values.bytes, values.bytes, count, job->columns, p->block_keys, w->values, 0);
     }
     for (int64_t row = 0; row < rows.rows; row += TILE_ROWS) {
         const int64_t height = bt_min(TILE_ROWS, rows.rows - row), first = rows.first_row + row;

@@ -43,7 +43,8 @@ static int64_t carve_parts(float *memory, float **const *parts, const int64_t *s
 
 static int lanes_left(int64_t count) { return (int)bt_clamp(count, BT_LANES + 1); }
 
-static void pack_keys(const char *keys, int64_t stride, int64_t count, int64_t steps, float *packed) {
+/* This and the next prefetch what lies `ahead` bytes on, unless that is zero. */
+BT_INLINE void pack_keys(const char *keys, int64_t stride, int64_t count, int64_t steps, float *packed, int64_t ahead) {
     const int64_t words = bt_round_up(steps, BT_PANEL);
     for (int64_t key = 0; key < bt_round_up(count, BT_PANEL); key += BT_LANES) {
         float *panel = packed + key / BT_PANEL * words * BT_PANEL + key % BT_PANEL;
@@ -52,7 +53,11 @@ static void pack_keys(const char *keys, int64_t stride, int64_t count, int64_t s
             const int lanes = lanes_left(steps - step);
             /* Past the end the last key repeats; its scores are never read. */
 #pragma GCC unroll 16
-            BT_EACH_LANE(row) square[row] = load_words(keys + bt_min(key + row, count - 1) * stride + step * WORD_BYTES, lanes);
+            BT_EACH_LANE(row) {
+                const char *from = keys + bt_min(key + row, count - 1) * stride + step * WORD_BYTES;
+                square[row] = load_words(from, lanes);
+                if (ahead) __builtin_prefetch(from + ahead, 0, 2);
+            }
             v_transpose(square);
 #pragma GCC unroll 16
             BT_EACH_LANE(row) v_store_float32(panel + (step + row) * BT_PANEL, square[row], BT_LANES);
@@ -61,11 +66,13 @@ static void pack_keys(const char *keys, int64_t stride, int64_t count, int64_t s
 }
 
 /* Each panel has room for `room` keys. */
-static void pack_values(const char *values, int64_t stride, int64_t count, int64_t columns, int64_t room, float *packed) {
+BT_INLINE void pack_values(const char *values, int64_t stride, int64_t count, int64_t columns, int64_t room,
+                           float *packed, int64_t ahead) {
     for (int64_t key = 0; key < bt_round_up(count, STEP_KEYS); key += PER_WORD) {
         for (int64_t column = 0; column < bt_round_up(columns, BT_PANEL); column += BT_LANES) {
             const char *from = values + key * stride + column * ELEMENT_BYTES;
             const int lanes = lanes_left(columns - column);
+            if (ahead) __builtin_prefetch(values + key * stride + column * WORD_BYTES + ahead, 0, 2);
 #ifdef BT_TILES_pairs
             const vbits even = (vbits)v_load_bfloat16((const bfloat16 *)from, key < count ? lanes : 0);
             const vbits odd = (vbits)v_load_bfloat16((const bfloat16 *)(from + stride), key + 1 < count ? lanes : 0);
