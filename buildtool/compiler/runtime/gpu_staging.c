@@ -1,8 +1,11 @@
 /* Copies for the operands that kernels cannot use in place: those on the host, strided or misaligned. */
+#include <string.h>
+
 #include "gpu.h"
 
 #define GATHER_ARGUMENTS (4 + 2 * BT_GATHER_RANK)
 #define MOST_HIDDEN_ARGUMENTS 8
+#define MOST_JOINED_BYTES (32 * 1024)
 
 static int copy_piece_in(void *state, char *piece, char *dense, size_t bytes) {
     const bt_queue *queue = state;
@@ -39,7 +42,7 @@ static buildtool_status gather(bt_queue *queue, const bt_operand *operand, char 
     return bt_launch_now(queue, &(bt_launch){-1, kernel, (unsigned)blocks, arguments, 0});
 }
 
-/* Where a strided tensor in host memory has its dense copy there. */
+/* Where a tensor in host memory has its dense copy there. */
 static buildtool_status host_copy_of(bt_queue *queue, const bt_operand *operand, char **copy) {
     BT_TRY(bt_reserve_host(&queue->host_staging, queue->context->staged_bytes, "copies of the inputs", queue->error));
     *copy = queue->host_staging.data + operand->staged_offset;
@@ -74,9 +77,32 @@ static buildtool_status unstage(bt_queue *queue, const bt_operand *operand, char
     return BUILDTOOL_OK;
 }
 
+/* Each upload costs microseconds, so small inputs at the start of the staging memory go in one. */
+static buildtool_status stage_together(bt_queue *queue, int32_t *done) {
+    const bt_gpu *gpu = queue->gpu;
+    buildtool_error *error = queue->error;
+    const buildtool_context *context = queue->context;
+    size_t bytes = 0;
+    for (*done = 0; *done < context->entry->input_count; ++*done) {
+        const bt_operand *operand = &context->operands[*done];
+        if (!operand->staged || !operand->bytes) continue;
+        if (!operand->on_host || operand->staged_offset + operand->bytes > MOST_JOINED_BYTES) break;
+        char *copy;
+        BT_TRY(host_copy_of(queue, operand, &copy));
+        if (operand->dense) memcpy(copy, operand->data, operand->bytes);
+        else bt_pack(operand, copy);
+        bytes = operand->staged_offset + operand->bytes;
+    }
+    const bt_cu_address start = bt_address(context->staging.data);
+    if (bytes) BT_CU("copy an input to the GPU", upload(start, queue->host_staging.data, bytes, queue->stream));
+    return BUILDTOOL_OK;
+}
+
 buildtool_status bt_stage_inputs(bt_queue *queue) {
     const buildtool_context *context = queue->context;
-    for (int32_t i = 0; i < context->entry->input_count; i++) {
+    int32_t done;
+    BT_TRY(stage_together(queue, &done));
+    for (int32_t i = done; i < context->entry->input_count; i++) {
         const bt_operand *operand = &context->operands[i];
         if (operand->staged && operand->bytes) BT_TRY(stage(queue, operand, context->pointers[i]));
     }
