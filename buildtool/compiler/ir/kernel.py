@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from buildtool.compiler.ir.graph import AttentionVariant, Combine
-from buildtool.compiler.ir.index import ZERO, Axis, Index, Shape, Symbol, product, total
+from buildtool.compiler.ir.index import ZERO, Axis, Index, Shape, Symbol, maximum, minimum, product, total
 from buildtool.compiler.ir.term import T, Term, find, rewrite
 from buildtool.compiler.ir.value import PAIR_SLOTS, Load, Reduce, Slot, SlotName, Value, apply, cast, inside, where
 
@@ -173,6 +173,13 @@ class GroupedGemm(Gemm):
     matrices: Index
     depends_on_data = True
 
+    @property
+    def flops(self) -> Index:
+        """For an even spread of the rows over the matrices."""
+        used = minimum(self.group.extent, self.matrices)
+        rows = maximum(used * self.typical_rows, (self.group.extent - self.matrices - 1) * self.row.extent)
+        return 2 * rows * _points(self.column, self.depth)
+
 
 @dataclass(frozen=True, eq=False)
 class Attention(Body):
@@ -262,6 +269,36 @@ class PagedAttention(Attention):
         total: Value = Reduce("add", (self.key_axis,), weight)
         total = total + apply("exp", self.sink - largest) if self.sink else total
         return super().slot_values | {"result": Reduce("add", (self.key_axis,), weight * self.value) / total}
+
+
+@dataclass(frozen=True, eq=False)
+class PagedDecode(PagedAttention):
+    """The same for one new token of each sequence, with rows that share their keys, all in one launch.
+
+    It first makes the stores `appended`: the token's key along `depth`, and its value along `column`. Cross-attention
+    has none. Those, and `query`, may be any values. No other kernel of the call writes what `key` and `value` read.
+    """
+
+    query: Value  # type: ignore[assignment]
+    appended: tuple[Store, ...]
+
+    @cached_property
+    def buffers_written(self) -> frozenset[str]:
+        return frozenset(store.buffer for store in (*self.stores, *self.appended))
+
+    @property
+    def operands(self) -> tuple[Load, ...]:
+        return self.key, self.value
+
+    @property
+    def inner_values(self) -> tuple[tuple[Value, tuple[Axis, ...]], ...]:
+        along = zip(self.appended, (self.depth, self.column), strict=False)
+        new = ((store.value, (self.batch, self.head, axis)) for store, axis in along)
+        return *super().inner_values, (self.query, (self.batch, self.head, self.row, self.depth)), *new
+
+    @property
+    def operand_layouts(self) -> tuple[OperandLayout, ...]:
+        return OperandLayout(self.key, None, self.depth), OperandLayout(self.value, None, self.column)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from typing import Any
 
 from buildtool.compiler.ir.graph import Compute, Function, Node, Origin, Region, Result, Source, Write
 from buildtool.compiler.ir.index import Atom, Axis, Binary, Index, Indirect, Shape, as_index, dense_strides, spell_index
-from buildtool.compiler.ir.kernel import Body, Kernel, Store
+from buildtool.compiler.ir.kernel import Body, Kernel, PagedDecode, Store
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
 from buildtool.compiler.ir.program import Buffer, Enter, EntryPoint, Launch, Leave, Program, Step
 from buildtool.compiler.ir.term import Term, deep_recursion, walk
@@ -195,10 +195,11 @@ def _body(body: Body, comment: str = "") -> Iterator[str]:
     traits = [body.arithmetic] * body.is_tiled + ["scatter"] * body.is_scatter
     yield f"{' '.join([_kind(body), *traits])} for {_loops(body.axes) or '()'}:{comment}"
     slots: dict[Any, Value] = dict(body.slot_values)
-    write = _Expressions([*slots.values(), *body.stores], body.axes)
+    appended = body.appended if isinstance(body, PagedDecode) else ()
+    write = _Expressions([*slots.values(), *appended, *body.stores], body.axes)
     for name, value in slots.items():
         yield from _indented(write.statement(f"{name} = {_bare(write(value))}"))
-    for store in body.stores:
+    for store in (*appended, *body.stores):
         yield from _indented(write.statement(write.assignment(store.buffer, store)))
 
 

@@ -6,7 +6,7 @@ import math
 
 from buildtool.compiler.ir.graph import PAGE, Node, PagedAttend
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, IndexLike, Shape, as_index, maximum, minimum
-from buildtool.compiler.ir.kernel import Loop, PagedAttention, Store, result_slot
+from buildtool.compiler.ir.kernel import Loop, PagedAttention, PagedDecode, Store, result_slot
 from buildtool.compiler.ir.loop_program import LoopNest
 from buildtool.compiler.ir.value import (
     TRUE,
@@ -52,7 +52,8 @@ class _Pages:
 
 def lower_paged_attention(context: Context, node: Node, attend: PagedAttend) -> None:
     pages = _Pages(context, node, attend)
-    if attend.key and attend.value:
+    is_fused = _suits_one_launch(context, attend)
+    if attend.key and attend.value and not is_fused:
         _store_new_tokens(context, node, (attend.key, attend.value), pages)
 
     batches, heads, tokens, depths = attend.query.shape
@@ -68,7 +69,8 @@ def lower_paged_attention(context: Context, node: Node, attend: PagedAttend) -> 
     dtype = context.storage[pages.buffer]
     rows = Formula((batch, head, row, depth), attend.query(batch, own_head, token, depth))
     plain = axes_of(rows.shape)
-    query = context.operand(Formula(plain, rows(*plain)), dtype, even=[2])(batch, head, row, depth)
+    operand = rows if is_fused else context.operand(Formula(plain, rows(*plain)), dtype, even=[2])
+    query = operand(batch, head, row, depth)
     # The rest of a page holds what another sequence left there, which may be NaN.
     is_written = non_negative(pages.position(batch, tokens - 1) - key)
     keys, values = (
@@ -89,7 +91,19 @@ def lower_paged_attention(context: Context, node: Node, attend: PagedAttend) -> 
     arithmetic = context.rules.operands(dtype, node.precision, depths).arithmetic
     sink = attend.sinks(own_head) if attend.sinks else None
     fields = *axes, query, keys, values, score, position + 1, "plain", arithmetic, (store,), start, sink
-    context.anchor(node, PagedAttention(*fields))  # type: ignore[arg-type]
+    appended = tuple(
+        Store(pages.buffer, pages.index(is_value, batch, head, position, at), new(batch, head, 0, at), TRUE, "set")
+        for is_value, new, at in ((False, attend.key, depth), (True, attend.value, column))
+        if new and is_fused
+    )
+    context.anchor(node, PagedDecode(*fields, appended) if is_fused else PagedAttention(*fields))  # type: ignore[arg-type, call-arg]
+
+
+def _suits_one_launch(context: Context, attend: PagedAttend) -> bool:
+    """That kernel finds its pages before the one ahead of it ends, so no kernel may compute where they are."""
+    places = attend.table.buffers_read | attend.starts.buffers_read
+    are_given = context.options.folding != "off" and all(context.program.buffers[x].role == "input" for x in places)
+    return context.rules.has_costly_launches and attend.query.shape[2] is ONE and are_given
 
 
 def _store_new_tokens(context: Context, node: Node, keys_and_values: tuple[Formula, Formula], pages: _Pages) -> None:

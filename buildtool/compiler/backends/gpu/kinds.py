@@ -13,6 +13,7 @@ from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter
 from buildtool.compiler.backends.gpu.codegen.grouped_gemm import GroupedGemmWriter
 from buildtool.compiler.backends.gpu.codegen.loops import PointwiseWriter, ReductionWriter, reduces_rows
 from buildtool.compiler.backends.gpu.codegen.paged_attention import PagedAttentionWriter
+from buildtool.compiler.backends.gpu.codegen.paged_decode import PagedDecodeWriter
 from buildtool.compiler.backends.gpu.codegen.signature import AMD_OPTIONS
 from buildtool.compiler.backends.gpu.codegen.specialised import SpecialisedWriter
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
@@ -31,6 +32,7 @@ from buildtool.compiler.ir.kernel import (
     Kernel,
     Loop,
     PagedAttention,
+    PagedDecode,
     UserKernel,
 )
 from buildtool.compiler.ir.program import Configuration
@@ -54,6 +56,7 @@ _KINDS: dict[type[Body], GpuKind] = {
     GroupedGemm: GpuKind(grouped_gemm, GroupedGemmWriter, has_cost_model=True),
     Attention: GpuKind(search.attention, AttentionWriter, SpecialisedAttentionWriter),
     PagedAttention: GpuKind(search.paged_attention, PagedAttentionWriter),
+    PagedDecode: GpuKind(search.paged_decode, PagedDecodeWriter),
     AttentionBackward: GpuKind(search.attention_backward, AttentionBackwardWriter),
     UserKernel: GpuKind(search.user_kernel, UserKernelWriter, is_fixed=True),
 }

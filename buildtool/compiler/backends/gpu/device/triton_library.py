@@ -27,6 +27,19 @@ def prefetch(weights, BYTES: tl.constexpr, lanes):
 
 
 @triton.jit
+def prefetch_runs(starts, BYTES: tl.constexpr, mask):
+    """Prefetches into the L2 cache with TMA. There must be a start for each thread, or several threads ask for it."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r,r",
+        [starts, tl.full(mask.shape, BYTES, tl.int32), mask.to(tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def load(pointer, mask):
     pointer, mask = tl.broadcast(pointer, mask)
     return tl.load(pointer, mask, other=0.0 if pointer.dtype.element_ty.is_fp8() else 0)
@@ -67,10 +80,10 @@ def halves(sums):
 
 
 @triton.jit
-def _arrives_last(counter, COUNT: tl.constexpr):
+def _arrives_last(counter, count):
     """Says that this block's stores are done. The last to do so leaves the counter at zero again."""
     tl.debug_barrier()
-    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == COUNT - 1
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
     tl.store(counter, 0, is_last)
     return is_last
 
@@ -112,28 +125,32 @@ def reduce_split_kv(
     if splits > 1:
         COLUMNS: tl.constexpr = sums.shape[1]
         SIZE: tl.constexpr = sums.shape[0] * (COLUMNS + 4)  # a row ends in its statistics, and stays aligned
-        rows = tl.cast(scratch + COUNTERS, tl.pointer_type(tl.float32)) + tile * SPLITS * SIZE
+        rows = tl.cast(scratch + COUNTERS, tl.pointer_type(tl.float32)) + tile * splits * SIZE
         rows += tl.arange(0, sums.shape[0])[:, None] * (COLUMNS + 4)
         places = rows + tl.arange(0, COLUMNS)[None, :]
         tl.store(places + split * SIZE, sums, real)
         tl.store(rows + split * SIZE + COLUMNS, largest, real)
         tl.store(rows + split * SIZE + COLUMNS + 1, total, real)
-        is_last = _arrives_last(scratch + tile, SPLITS)
+        is_last = _arrives_last(scratch + tile, splits)
         if is_last:
             for other in tl.static_range(SPLITS):
-                largest = tl.maximum(largest, _left_by_other(rows + other * SIZE + COLUMNS, real))
+                theirs = _left_by_other(rows + other * SIZE + COLUMNS, real & (other < splits), float("-inf"))
+                largest = tl.maximum(largest, theirs)
             shift = tl.where(largest == float("-inf"), 0.0, largest)
             sums, total = tl.zeros_like(sums), tl.zeros_like(total)
             for other in tl.static_range(SPLITS):
-                carried = exp2((_left_by_other(rows + other * SIZE + COLUMNS, real) - shift) * (UNIT * LOG2_E))
-                total += _left_by_other(rows + other * SIZE + COLUMNS + 1, real) * carried
-                sums += _left_by_other(places + other * SIZE, real) * carried
+                exists = real & (other < splits)
+                theirs = _left_by_other(rows + other * SIZE + COLUMNS, exists, float("-inf"))
+                carried = exp2((theirs - shift) * (UNIT * LOG2_E))
+                total += _left_by_other(rows + other * SIZE + COLUMNS + 1, exists, 0.0) * carried
+                sums += _left_by_other(places + other * SIZE, exists, 0.0) * carried
+            total = tl.where(real, total, 1.0)
     return sums, largest, total, is_last
 
 
 @triton.jit
-def _left_by_other(places, real):
-    return tl.load(places, real, 1.0, cache_modifier=".cg")
+def _left_by_other(places, exists, absent):
+    return tl.load(places, exists, absent, cache_modifier=".cg")
 
 
 @triton.jit

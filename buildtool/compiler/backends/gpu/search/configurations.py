@@ -12,6 +12,7 @@ from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import GemmCostModel
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import PAGE
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, product
 from buildtool.compiler.ir.kernel import (
     LONGEST_HELD_ROW,
@@ -27,6 +28,7 @@ from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
 _FEWEST_SPLIT_KEYS = 1024  # combining the blocks' results costs as much as several hundred keys do
+_DECODED_BLOCK_BYTES = 32 << 10  # of keys and values
 _LONG_STRIDED_ROW = 256
 _MOST_OUTPUTS_PER_THREAD = 8
 # The settings that no cost model sees, each with its usual value first.
@@ -150,6 +152,15 @@ def attention(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
 def paged_attention(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
     """TMA cannot follow a page table."""
     return [each | {"tma": 0, "two_loops": 0} for each in attention(problem) if not each["warp_specialise"]]
+
+
+def paged_decode(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
+    kernel, body, target = problem.kernel, problem.body, problem.target
+    key_bytes = dtypes.BYTES[kernel.dtypes[body.key.buffer]] * (padded(body.depth) + padded(body.column))
+    widest = max(_DECODED_BLOCK_BYTES // power_of_two(key_bytes), PAGE)
+    splitting = {"split_kv": 1 if target.is_amd else 16, "split_keys": 256, "blocks_per_sm": 1, "prefetch_kv": 1}
+    shapes = (min(widest, 128), 3), (PAGE, 2), (PAGE, 1)
+    return [{"block_keys": width, "warps": 4, "stages": stages, **splitting} for width, stages in shapes]
 
 
 def _with_split_kv(settings: Settings, heads: int, rows: int, keys: int, target: GpuTarget) -> list[Settings]:

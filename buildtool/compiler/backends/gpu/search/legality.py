@@ -51,7 +51,7 @@ def _tile_faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str
             yield f"{name} is {size}, and must be a power of two from {SMALLEST_DOT} to {_LARGEST_SIDE}"
     if settings.get("split_k", 1) > 1 and (settings["persistent"] or target.is_amd):
         yield "split_k needs an NVIDIA GPU, and a kernel that is not persistent"
-    if settings.get("split_kv", 1) > 1 and (settings["warp_specialise"] or target.is_amd):
+    if settings.get("split_kv", 1) > 1 and (settings.get("warp_specialise") or target.is_amd):
         yield "split_kv needs an NVIDIA GPU, and no warp specialisation"
     if settings.get("epilogue_subtile") and settings["block_columns"] < 2 * SMALLEST_DOT:
         yield "the tile is too narrow for epilogue_subtile"
