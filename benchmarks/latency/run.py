@@ -9,13 +9,11 @@ is 1 if one of ours is over the accuracy gate's limit.
 """
 
 import argparse
-import collections
 import functools
 import gc
 import json
 import multiprocessing
 import os
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -24,7 +22,7 @@ import models
 import torch
 from checking import gate_limit, is_wrong, relative_error
 from contenders import CONTENDERS, Buildtool, Row
-from timing import measure, replayed
+from timing import measure, print_kernels, replayed
 
 
 def build(name, row, folder):
@@ -56,13 +54,7 @@ def device_bytes_in_use(device):
 
 def print_profile(row, folder, name):
     entry = CONTENDERS[name].open(row, folder).entries["forward"]
-    arguments = {port.name: x for port, x in zip(entry.inputs, row.inputs(), strict=True)}
-    runs = [entry.profile(**arguments) for _ in range(7)]
-    kernels = collections.defaultdict(list)
-    for launch in zip(*runs, strict=True):
-        kernels[launch[0][0]].append(statistics.median(seconds for _, seconds in launch))
-    for kernel, times in sorted(kernels.items(), key=lambda item: -sum(item[1])):
-        print(f"    {1e6 * sum(times):10.1f} us = {len(times):3} x {1e6 * statistics.mean(times):8.1f}  {kernel}")
+    print_kernels(entry, {port.name: x for port, x in zip(entry.inputs, row.inputs(), strict=True)})
 
 
 def parse_arguments():

@@ -35,3 +35,12 @@ def measure(calls, device, seconds):
                 wait()
                 samples[name].append(-now + (now := time.perf_counter()))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_kernels(entry, arguments):
+    runs = [entry.profile(**arguments) for _ in range(7)]
+    kernels = collections.defaultdict(list)
+    for launch in zip(*runs, strict=True):
+        kernels[launch[0][0]].append(statistics.median(seconds for _, seconds in launch))
+    for kernel, times in sorted(kernels.items(), key=lambda item: -sum(item[1])):
+        print(f"    {1e6 * sum(times):10.1f} us = {len(times):3} x {1e6 * statistics.mean(times):8.1f}  {kernel}")
