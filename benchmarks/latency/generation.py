@@ -130,7 +130,7 @@ def run_row(label, source, model, tokens, options):
     print(f"{label}: {figures}; error {errors['buildtool']:.1e} of {limit:.1e}", flush=True)
     if options.profile:
         print_kernels(entry, inputs)
-    return any([is_wrong(f"{label} with {name}", error, limit) for name, error in errors.items()])
+    return sum(is_wrong(f"{label} with {name}", error, limit) for name, error in errors.items()) > 0
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from torch.nn import functional
 from buildtool.compiler import driver
 from buildtool.compiler.backends.gpu.kernels import kernel_source
 from buildtool.compiler.backends.gpu.kinds import candidates
+from buildtool.compiler.backends.gpu.search import gemm_cost_model
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.kernel import Attention
 from buildtool.compiler.options import LowerOptions
@@ -141,10 +142,27 @@ def test_only_weights_are_touched_before_the_previous_kernel_ends(precision, row
         for configuration in candidates(kernel, {}, TARGETS["sm_90"], 30, False):
             source = kernel_source(Variant(kernel, "subject", configuration), TARGETS["sm_90"])
             early, _ = source.text.partition(f"def {source.name}")[2].split("bt.pdl_wait()")
-            accesses = [line for line in early.splitlines() if re.search("load|store|atomic|fill|prefetch\\(", line)]
+            accesses = [line for line in early.splitlines() if re.search("load|store|atomic|fill|prefetch", line)]
             touched = set(re.findall(r"\b(?:in\d+|out\d+|scratch)", " ".join(accesses)))
             assert touched <= weights
             assert touched or not weights or rows > 128
+
+
+def test_a_gemv_applies_its_norms_scale_after_the_sum():
+    model = nn.Sequential(nn.RMSNorm(200), nn.Linear(200, 70))
+    model[0].weight.data.normal_()
+    with compiled(capture(model, [torch.randn(1, 200)]), "sm_90") as library:
+        assert library.kinds == ["Loop"]
+        for x in (torch.randn(1, 200), 1e15 * torch.randn(1, 200), torch.zeros(1, 200)):
+            assert_matches(library(x), eager(model, x))
+
+
+def test_weights_too_large_to_prefetch_whole_have_their_start_prefetched(monkeypatch):
+    monkeypatch.setattr(gemm_cost_model, "MOST_CACHED_BYTES", 1024)
+    model, x = nn.Linear(264, 72), torch.randn(5, 264)
+    with compiled(capture(model, [x]), "sm_90", "bf16") as library:
+        assert_as_good_as_eager(library(x), model, [x], "bf16")
+        assert any(("prefetch", 2) in each for choice in library.tuning.choices for each in choice.in_use)
 
 
 def test_checks_of_stored_indices_share_one_launch_and_still_fail():

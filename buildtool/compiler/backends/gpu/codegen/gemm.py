@@ -7,13 +7,16 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
+from buildtool.compiler.backends.gpu.codegen.values import power_of_two
 from buildtool.compiler.backends.gpu.codegen.writer import Writer, tma_supports
-from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, minimum, unflatten
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_divide, minimum, unflatten
 from buildtool.compiler.ir.kernel import Gemm, Kernel, Store
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import TRUE, Load, Slot
 
 _MOST_READ_AHEAD = 64  # elements of a tile, for each thread
+_PREFETCHED_BYTES = 1024  # of each column, where the weights are too large to prefetch whole
 
 
 def as_tensor_map(
@@ -31,6 +34,16 @@ def as_tensor_map(
     return matrix if tma_supports(matrix) else None
 
 
+def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
+    """Whether the right operand is a weight with an aligned row for each column, as a linear layer's is."""
+    is_weight = any(parameter.constant and parameter.name == body.right.buffer for parameter in kernel.parameters)
+    return (
+        is_weight
+        and body.tap.extent is ONE
+        and bool(as_tensor_map(kernel, body.right, body.column, body.depth, (0, 0)))
+    )
+
+
 @dataclass(frozen=True)
 class Part:
     """Some of a tile's columns, with the variable that holds their sums."""
@@ -45,7 +58,10 @@ class Part:
 
 
 class GemmWriter(Writer[Gemm]):
-    """`tma` is 1 for loads and 2 for stores as well. `split_k` blocks share the depth of one tile."""
+    """`tma` is 1 for loads and 2 for stores as well. `split_k` blocks share the depth of one tile.
+
+    `prefetch` is 1 for all the weights, and 2 for those that a block reads first.
+    """
 
     def write(self) -> Index:
         values, body = self.values, self.body
@@ -63,6 +79,8 @@ class GemmWriter(Writer[Gemm]):
             splits = self.split_tiles(tile.extent, self.settings["split_k"], self.height * self.width)
             self._locate(tile)
             values.bind_block(body.row, "first_row", self.height, "[:, None]")
+            if self.settings["prefetch"] == 2 and self.uses_pdl and has_weights_in_rows(self.kernel, body):
+                self._prefetch_first_steps()
         self._preload_epilogue_operands()
         self._main_loop()
         if self.splits:
@@ -100,6 +118,25 @@ class GemmWriter(Writer[Gemm]):
         wanted = self.settings["tma"] >= (2 if isinstance(access, Store) else 1)
         matrix = as_tensor_map(self.kernel, access, row, column, box) if wanted else None
         return self.takes(matrix) if matrix else None
+
+    def _prefetch_first_steps(self) -> None:
+        """Each thread asks for a piece of one of the tile's columns, from where this block starts to read it."""
+        values, body, depth = self.values, self.body, self.settings["block_depth"]
+        lanes = max(32 * self.settings["warps"], power_of_two(self.width))
+        size = _PREFETCHED_BYTES // power_of_two(lanes // self.width)
+        piece = size // dtypes.BYTES[self.kernel.dtypes[body.right.buffer]]
+        steps = values.index(ceil_divide(body.depth.extent, depth))
+        start, end = (f"(split + {n}) * {steps} // {self.splits} * {depth}" for n in (0, 1))
+        start, end = (start, end) if self.splits else ("0", values.index(body.depth.extent))
+        with self.rebinding([body.column, body.depth]):
+            values.line(f"lane = {values.wide(f'tl.arange(0, {lanes})')}")
+            values.line(
+                f"own_column, own_depth = first_column + lane % {self.width}, {start} + lane // {self.width} * {piece}"
+            )
+            values.names |= {body.column: "own_column", body.depth: "own_depth"}
+            address = values.address(body.right.buffer, substitute(body.right.index[0], {body.tap: ZERO}))
+            mask = f"(own_column < {values.index(body.column.extent)}) & (own_depth + {piece} <= {end})"
+            values.line(f"bt.prefetch_runs({address}, {size}, {mask})")
 
     def _preload_epilogue_operands(self) -> None:
         """The epilogue's loads would each add their latency to a short kernel. A small tile has registers for them."""

@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import mul
+
 from buildtool.compiler.backends.gpu.codegen.values import LoopValues, Values, is_window, over
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
-from buildtool.compiler.ir.index import Axis, Index, ceil_divide, product
-from buildtool.compiler.ir.kernel import Loop, row_depth
-from buildtool.compiler.ir.term import find, substitute
-from buildtool.compiler.ir.value import Reduce
+from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, product
+from buildtool.compiler.ir.kernel import Kernel, Loop, row_depth
+from buildtool.compiler.ir.term import Term, find, rewrite, substitute
+from buildtool.compiler.ir.value import Apply, Load, Reduce, Value
 
 
 def reduces_rows(body: Loop) -> bool:
     """Whether the kernel reduces across a block's threads."""
     reductions = (part for part in find(Reduce, body) if part.free_axes <= set(body.axes))
     return not all(map(is_window, reductions))
+
+
+def gemv_weights(kernel: Kernel) -> set[str]:
+    """The weights that have a row for each point of a loop, which reduces it. A loop that has any is a GEMV."""
+    constants = {parameter.name for parameter in kernel.parameters if parameter.constant}
+    rows = {axis for axis in kernel.body.axes if axis.extent is not ONE}
+    return {
+        load.buffer
+        for reduction in find(Reduce, kernel.body)
+        for load in find(Load, reduction)
+        if rows and load.buffer in constants and load.free_axes >= {*rows, *reduction.axes}
+    }
+
+
+def _factors(value: Value) -> list[Value]:
+    is_product = isinstance(value, Apply) and value.op == "mul"
+    return [factor for part in value.arguments for factor in _factors(part)] if is_product else [value]  # type: ignore[attr-defined]
+
+
+def _scaled_afterwards(term: Term) -> Term:
+    """Takes a norm's scale out of a GEMV's sum, so that the two reductions need not wait for each other."""
+    if not isinstance(term, Reduce) or (term.op, term.dtype) != ("add", "float32") or not term.free_axes:
+        return term
+    factors = _factors(term.body)
+    scales = [factor for factor in factors if not factor.free_axes and find(Reduce, factor)]
+    rest = sorted((factor for factor in factors if factor not in scales), key=lambda factor: len(factor.free_axes))
+    return reduce(mul, scales, Reduce("add", term.axes, reduce(mul, rest))) if scales and rest else term
 
 
 class PointwiseWriter(Writer[Loop]):
@@ -42,6 +72,12 @@ class ReductionWriter(Writer[Loop]):
         with values.early():
             values.bind_block(position, f"block * {size}", size, "[:, None]")
         stores = [substitute(store, over(position, outer)) for store in body.stores]
+        if weights := gemv_weights(self.kernel):
+            values.streamed = set() if self.target.is_amd else weights
+            stores = [rewrite(store, _scaled_afterwards) for store in stores]
+        for load in find(Load, *stores):  # after a reduction's barrier, each would add its own latency
+            if load.free_axes <= {position} and not find(Reduce, load):
+                values.value(load)
         for reduction in find(Reduce, *stores):
             if reduction.free_axes <= {position}:
                 values.value(reduction)

@@ -19,10 +19,11 @@ from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.value import Load, inside
 
 HEIGHT = SMALLEST_DOT
+_SPLIT_KEYS = 256  # that earn a block
 
 
 class PagedDecodeWriter(Writer[PagedDecode]):
-    """Up to `split_kv` blocks take a tile's blocks of keys in turn, as far as the GPU has room and the keys are many."""
+    """Up to `split_kv` blocks take a tile's blocks of keys in turn, if the GPU has room and the keys are many."""
 
     def write(self) -> Index:
         values, body, index = self.values, self.body, self.values.index
@@ -44,7 +45,7 @@ class PagedDecodeWriter(Writer[PagedDecode]):
                 self._load("first")
             for store in body.appended:
                 index(store.index[0])  # looks up its page
-            if self.uses_pdl and self.settings["prefetch_kv"]:
+            if self.uses_pdl:
                 self._prefetch()
         queries = f"tl.broadcast_to({self._within_depth(values.value(body.query))}, ({HEIGHT}, {padded(body.depth)}))"
         values.line(f"queries = bt.narrow({queries}, keys.dtype)")
@@ -60,8 +61,8 @@ class PagedDecodeWriter(Writer[PagedDecode]):
     def _split(self, tiles: Index) -> Index:
         values, wanted = self.values, self.settings["split_kv"]
         sums = HEIGHT * (padded(self.body.column) + 4)
-        room = min(self.settings["blocks_per_sm"] * self.target.multiprocessors, SCRATCH_SUMS // sums, SCRATCH_COUNTERS)
-        useful = self.body.key_axis.extent // self.settings["split_keys"]
+        room = min(self.target.multiprocessors, SCRATCH_SUMS // sums, SCRATCH_COUNTERS)
+        useful = self.body.key_axis.extent // _SPLIT_KEYS
         splits = maximum(minimum(minimum(as_index(room) // tiles, useful), wanted), 1)
         if splits is ONE:
             values.line("tile, split = block, block * 0")

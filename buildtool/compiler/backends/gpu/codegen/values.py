@@ -76,6 +76,7 @@ class Values(Emitter):
         self.names: dict[Axis, str] = {}  # for those that go by another name for now
         self.early_lines: list[str] = []  # these may run before the previous kernel ends
         self.read_ahead: dict[Load, str] = {}
+        self.streamed: set[str] = set()  # the weights of which each element is read once
         self._weights = {parameter.name for parameter in kernel.parameters if parameter.constant}
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
@@ -191,6 +192,8 @@ class Values(Emitter):
         if load in self.read_ahead:
             return self.read_ahead[load]
         address, mask = self.address(load.buffer, load.index[0]), self.mask(load.free_axes, load.guard)
+        if load.buffer in self.streamed:
+            return f"bt.load_once({address}, {mask or self.value(TRUE)})"
         return f"bt.load({address}, {mask})" if mask else f"tl.load({address})"
 
     def define(self, value: Value) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Generic, TypeVar, cast
 
 from buildtool.compiler.backends.emitter import Scope
@@ -51,13 +51,15 @@ class Writer(Generic[B]):
         self.splits = self.joining = ""  # where blocks share a tile: their count, and the arguments that join them
         self.uses_pdl = target.capability >= 90
         with values.early():
-            for parameter in self.kernel.parameters if settings.get("prefetch") else ():
+            for parameter in self.kernel.parameters if settings.get("prefetch") == 1 else ():
                 if parameter.constant:
                     size = parameter.elements * dtypes.BYTES[parameter.dtype]
                     values.line(f"bt.prefetch({parameter.name}, {size}, tl.arange(0, 128{self.lane_layout}))")
             values.line(f"block = {values.wide('tl.program_id(0)')}")
         if self.uses_pdl:
             values.line("bt.pdl_wait()")
+            with values.early() if settings.get("early_trigger") else nullcontext():
+                values.line("bt.pdl_trigger()")
 
     def make_values(self) -> Values:
         return Values(self.kernel)

@@ -12,8 +12,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def pdl_wait():
-    """Programmatic dependent launch: waits for the previous kernel, and then lets the next one start."""
+    """Programmatic dependent launch: waits for the previous kernel to end."""
     tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def pdl_trigger():
+    """Lets the next kernel start, and run as far as its own wait."""
     tl.extra.cuda.gdc_launch_dependents()
 
 
@@ -43,6 +48,13 @@ def prefetch_runs(starts, BYTES: tl.constexpr, mask):
 def load(pointer, mask):
     pointer, mask = tl.broadcast(pointer, mask)
     return tl.load(pointer, mask, other=0.0 if pointer.dtype.element_ty.is_fp8() else 0)
+
+
+@triton.jit
+def load_once(pointer, mask):
+    """For weights that no other block reads, which would otherwise push the activations out of the L2 cache."""
+    pointer, mask = tl.broadcast(pointer, mask)
+    return tl.load(pointer, mask, 0.0 if pointer.dtype.element_ty.is_fp8() else 0, eviction_policy="evict_first")
 
 
 @triton.jit

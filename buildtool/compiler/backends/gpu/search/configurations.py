@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from buildtool.compiler.backends.gpu.codegen.attention import padded
+from buildtool.compiler.backends.gpu.codegen.loops import gemv_weights
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, WGMMA_ROWS
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
 from buildtool.compiler.backends.gpu.codegen.values import is_window, power_of_two
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
-from buildtool.compiler.backends.gpu.search.gemm_cost_model import GemmCostModel
+from buildtool.compiler.backends.gpu.search.gemm_cost_model import FEW_ROWS, GemmCostModel
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import PAGE
@@ -28,7 +29,7 @@ from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
 _FEWEST_SPLIT_KEYS = 1024  # combining the blocks' results costs as much as several hundred keys do
-_DECODED_BLOCK_BYTES = 32 << 10  # of keys and values
+_DECODED_BLOCK_BYTES = 64 << 10  # of keys and values
 _LONG_STRIDED_ROW = 256
 _MOST_OUTPUTS_PER_THREAD = 8
 # The settings that no cost model sees, each with its usual value first.
@@ -62,7 +63,8 @@ def reduction(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
     ]
     longest = max(extent.at(sizes) for extent in extents)
     columns = power_of_two(longest) if longest <= LONGEST_HELD_ROW else 2048
-    along = reductions[0].axes[-1]
+    along, is_gemv = reductions[0].axes[-1], bool(gemv_weights(problem.kernel))
+    busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
     if not any(_starts_contiguous(part, along) for part in find(Load, reductions[0])) and rows > 1:
         # Neighbouring rows are neighbours in memory, so a block takes many.
         shapes = [
@@ -74,14 +76,21 @@ def reduction(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
             shapes[:0] = [
                 (height, min(columns, 512 * warps // height), warps) for warps in (16, 8) for height in heights
             ]
+    elif is_gemv:
+        # Every block repeats the work of a norm that is taken in, so it should have several rows.
+        has_norm = any(not part.free_axes for part in reductions)
+        tall = min(max(4 if has_norm else 1, 2048 // columns), max(16384 // columns, 1), busy)
+        wanted = ((tall, 64), (tall, 32), (max(tall // 2, 1), 32)) if has_norm else ((tall, 32), (tall, 64))
+        shapes = [(height, columns, min(max(height * columns // (32 * each), 1), 16)) for height, each in wanted]
     else:
-        busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
         heights = [max(min(elements // columns, busy), 1) for elements in (2048, 1024, 4096)]
         shapes = [
             (height, columns, min(max(height * columns // each, 1), 16)) for height in heights for each in (1024, 256)
         ]
         shapes = shapes if busy > 1 else shapes[::-1]
-    return [{"block_rows": height, "block_columns": width, "warps": warps} for height, width, warps in shapes]
+    # These leave room for the kernels that follow, which can then load their weights while an earlier one still runs.
+    trigger = {"early_trigger": 1} if target.capability >= 90 and (is_gemv or rows <= FEW_ROWS) else {}
+    return [{"block_rows": height, "block_columns": width, "warps": warps} | trigger for height, width, warps in shapes]
 
 
 def depthwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
@@ -158,9 +167,9 @@ def paged_decode(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
     kernel, body, target = problem.kernel, problem.body, problem.target
     key_bytes = dtypes.BYTES[kernel.dtypes[body.key.buffer]] * (padded(body.depth) + padded(body.column))
     widest = max(_DECODED_BLOCK_BYTES // power_of_two(key_bytes), PAGE)
-    splitting = {"split_kv": 1 if target.is_amd else 16, "split_keys": 256, "blocks_per_sm": 1, "prefetch_kv": 1}
-    shapes = (min(widest, 128), 3), (PAGE, 2), (PAGE, 1)
-    return [{"block_keys": width, "warps": 4, "stages": stages, **splitting} for width, stages in shapes]
+    width, splits = min(widest, 256), {"split_kv": 1 if target.is_amd else 16}
+    shapes = (width, 4, 1), (width, 8, 2), (PAGE, 4, 1)
+    return [{"block_keys": width, "warps": warps, "stages": stages} | splits for width, warps, stages in shapes]
 
 
 def _with_split_kv(settings: Settings, heads: int, rows: int, keys: int, target: GpuTarget) -> list[Settings]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from buildtool.compiler.backends.gpu.codegen.gemm import as_tensor_map
+from buildtool.compiler.backends.gpu.codegen.gemm import as_tensor_map, has_weights_in_rows
 from buildtool.compiler.backends.gpu.codegen.signature import most_split_tiles
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, COOPERATIVE, PING_PONG
 from buildtool.compiler.backends.gpu.codegen.specialised_gemm import (
@@ -25,6 +25,7 @@ from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
 from buildtool.targets import GpuTarget
 
+FEW_ROWS = 64  # up to here, a layer takes as long as its weights take to read
 MOST_CACHED_BYTES = 16 << 20  # of one operand, beside all else that passes through the cache
 _GROUP_HEIGHT = 2048  # rows; the tiles that run at once then cover about a square
 _SPECIALISED_TILES = (
@@ -114,6 +115,8 @@ class GemmCostModel:
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
         self.prefetch = int(target.capability >= 90 and 0 < weights <= MOST_CACHED_BYTES)
+        if tma and not self.prefetch and self.rows <= FEW_ROWS and has_weights_in_rows(kernel, body):
+            self.prefetch = 2
 
     def ranked(self, most: int) -> list[Settings]:
         ranked = sorted(self.space(), key=self.cost)
