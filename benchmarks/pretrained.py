@@ -8,6 +8,8 @@ Every package has passed the accuracy gate before it is checked here. FILE has o
 
 import argparse
 import runpy
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 import timm
@@ -67,35 +69,54 @@ def greedy_tokens(package, source, sentences):
     return same == total or package.precision != "fp32", f"{same} of {total} greedy tokens"
 
 
-def same_tokens(package, tokens, prompt, logits_of):
-    """Eager sees each whole prefix, with no cache."""
-    expected = logits_of(torch.tensor([prompt + tokens[:-1]]))[0, len(prompt) - 1 :].argmax(-1).tolist()
-    same = sum(mine == theirs for mine, theirs in zip(tokens, expected, strict=True))
-    return same == len(tokens) or package.precision != "fp32", f"{same} of {len(tokens)} greedy tokens"
+def same_tokens(package, found, expected):
+    """Counts each sequence's tokens up to the first that differs."""
+    same = sum(sum(takewhile(bool, map(eq, *pair))) for pair in zip(found, expected, strict=True))
+    return found == expected or package.precision != "fp32", f"{same} of {sum(map(len, expected))} greedy tokens"
 
 
-def chat(package, source, _):
+def completions(package, source, prompts):
+    """The package takes the prompts together, and transformers' `generate()` one at a time."""
+    model, expected = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), []
+    for ids in map(torch.tensor, prompts):
+        whole = model.generate(ids[None], attention_mask=torch.ones_like(ids)[None], max_new_tokens=64, do_sample=False)
+        expected.append(whole[0, len(ids) :].tolist())
+    return same_tokens(package, package.generate(prompts, 64), expected)
+
+
+def continuation(package, source, sentences):
+    prompts = transformers.AutoTokenizer.from_pretrained(source)(sentences[:8]).input_ids
+    results = greedy_tokens(package, source, sentences), completions(package, source, prompts)
+    return results[0][0] and results[1][0], f"{results[0][1]} from forward, {results[1][1]} from generate"
+
+
+def chat(package, source, sentences):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    question = [{"role": "user", "content": "What is a compiler?"}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-    tokens = list(runpy.run_path(EXAMPLES / "chat.py")["generate"](package.context(), prompt, 64, None))
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    return same_tokens(package, tokens, prompt, lambda ids: model(ids).logits)
+    chats = [[{"role": "user", "content": text}] for text in ("What is a compiler?", *sentences[:3])]
+    return completions(package, source, tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
+
+
+def translation(package, source, sentences):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source)
+    texts = [f"translate English to German: {sentence}" for sentence in sentences[:8]]
+    expected = [model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=64)[0, 1:] for text in texts]
+    found = package.generate(**tokenizer(texts, padding=True), max_new_tokens=64)
+    return same_tokens(package, found, [tokens.tolist() for tokens in expected])
 
 
 def transcription(package, source, _):
-    """Transcribes a warbling tone."""
-    processor, example = (
-        transformers.WhisperProcessor.from_pretrained(source),
-        runpy.run_path(EXAMPLES / "transcribe.py"),
-    )
-    seconds = torch.arange(80_000) / 16_000
-    sound = (2000 * seconds + 40 * (9 * seconds).sin()).sin() * (5 * seconds).sin().relu()
-    features = processor(sound.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
-    prompt = processor.tokenizer.convert_tokens_to_ids(example["PROMPT"])
-    tokens = list(example["transcribe"](package.context(), features, prompt, 24, None))
+    """Transcribes warbling tones. Whisper's `generate()` leaves out the prompt and the stop token."""
+    processor = transformers.WhisperProcessor.from_pretrained(source)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(source)
-    return same_tokens(package, tokens, prompt, lambda ids: model(features, decoder_input_ids=ids).logits)
+    seconds = torch.arange(80_000) / 16_000
+    sounds = [(pitch * seconds + 40 * (9 * seconds).sin()).sin() * (5 * seconds).sin().relu() for pitch in (700, 2000)]
+    features = processor([sound.numpy() for sound in sounds], sampling_rate=16_000, return_tensors="pt").input_features
+    prompt = processor.tokenizer.convert_tokens_to_ids(runpy.run_path(EXAMPLES / "transcribe.py")["PROMPT"])
+    settings = {"language": "en", "task": "transcribe", "max_new_tokens": 48}
+    expected = [model.generate(row[None], **settings)[0].tolist() for row in features]
+    found = package.generate([prompt] * len(features), 48, input_features=features)
+    return same_tokens(package, [[t for t in each if t not in package.generation.stop] for each in found], expected)
 
 
 def logits(package, model, low):
@@ -119,10 +140,11 @@ def vit_logits(package, source, _):
 CHECKS = {
     "minilm": embeddings,
     "sentiment": labels,
-    "gpt2": greedy_tokens,
+    "gpt2": continuation,
     "resnet50": lambda package, source, _: logits(package, timm.create_model(source, pretrained=True).eval(), -2),
     "vit": vit_logits,
     "smollm2": chat,
+    "flan-t5": translation,
     "whisper": transcription,
 }
 
@@ -140,9 +162,9 @@ def main():
     failed = False
     for name in options.recipes:
         recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
-        source = recipe["model"].get("huggingface") or recipe["model"].get("timm") or recipe["model"]["args"]["source"]
+        source = recipe["model"].get("huggingface") or recipe["model"]["timm"]
         for precision in options.precisions:
-            settings = [f"precision={precision}"]
+            settings = [f"precision={precision}", *["generate={}"] * (name == "gpt2")]
             buildtool.build(
                 RECIPES / f"{name}.yaml", output=options.folder, build_dir=options.folder / "build", settings=settings
             )

@@ -1,15 +1,8 @@
-# Speech to text. `encode` leaves the audio in the context's state for `decode`. See examples/generate/transcribe.py.
+# Speech to text. See docs/generation.md and examples/generate/transcribe.py.
 name: whisper
-version: 1.0.0
+version: 2.0.0
 
 model:
-  python: cached_whisper.py:CachedWhisper
-  args: {source: openai/whisper-tiny}
+  huggingface: openai/whisper-tiny
 
-entries:
-  encode:
-    inputs: {features: {dtype: float32, shape: [1, 80, 3000], range: [-1, 1]}}
-    outputs: [audio]
-  decode:
-    inputs: {token: {dtype: int64, shape: [1, 1], range: [0, 51864]}}
-    outputs: [logits]
+generate: {max_sequences: 8}

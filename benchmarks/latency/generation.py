@@ -38,6 +38,7 @@ def parse_arguments():
     parser.add_argument("--torch-compile", action="store_true", help="in a CUDA graph, with coordinate-descent tuning")
     parser.add_argument("--llama-cpp", nargs=2, metavar=("LLAMA_BENCH", "GGUF"))
     parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks/generation"))
+    parser.add_argument("--set", dest="settings", action="append", default=[], help="a field of the recipes")
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time, when it runs alone")
     return parser.parse_args()
@@ -57,7 +58,9 @@ def build(name, options):
         "precision": "bf16",
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    buildtool.build(folder / "recipe.yaml", output=folder / options.device, build_dir=folder / "build")
+    buildtool.build(
+        folder / "recipe.yaml", settings=options.settings, output=folder / options.device, build_dir=folder / "build"
+    )
     return source, folder / options.device / "model-0.1.0"
 
 

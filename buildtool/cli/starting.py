@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,9 @@ def _describe(place: str, factory: str, subfolder: str, inputs: dict[str, Any]) 
         return probing.describe_python(Path(place), factory, inputs)
     if is_timm:
         return probing.describe_timm(re.sub("^timm[/:]", "", place), inputs)
-    return probing.describe_huggingface(place, subfolder, inputs)
+    return probing.describe_huggingface(
+        place, subfolder, inputs, lambda text: print(f"warning: {text}", file=sys.stderr)
+    )
 
 
 def _is_prefixed(name: str) -> bool:
@@ -97,4 +100,6 @@ def _text(heading: dict[str, str], fields: dict[str, Any]) -> str:
         sections += ["".join([f"{key}:\n", *rows])] if rows else []
     if "outputs" in fields:
         sections[-1] += dump({"outputs": fields["outputs"]}, None)
+    if "generate" in fields:
+        sections.append("generate: {}  # text generation over a KV cache; it takes max_length and max_sequences\n")
     return "\n".join(sections) + _ENDING

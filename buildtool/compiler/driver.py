@@ -180,7 +180,8 @@ def describe(main: Program, tuning: Tuning) -> dict[str, Any]:
 def _describe_generation(main: Program) -> dict[str, Any]:
     assert main.generation
     limits = generation_limits(main)
-    public = ("max_length", "max_sequences", "vocabulary", "page_tokens", "page_bytes")
+    public = ("max_length", "max_sequences", "vocabulary", "page_tokens", "page_bytes", "state_bytes")
+    public += ("start_token", "max_encoder_length") if main.generation.encoder_length else ()  # type: ignore[assignment]
     return {key: limits[key] for key in public} | {"stop": list(main.generation.stop)}
 
 

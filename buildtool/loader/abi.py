@@ -149,6 +149,10 @@ class GenerationInfo(Sized):
         ("stop", POINTER(c_int32)),
         ("first_entry", c_int32),
         ("first_dim", c_int32),
+        ("is_recurrent", c_int32),
+        ("encoder_entry", c_int32),
+        ("start_token", c_int32),
+        ("max_encoder_length", c_int32),
     )
 
 

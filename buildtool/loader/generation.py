@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import numbers
 import os
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from ctypes import byref, c_int32, c_void_p
 from typing import Any, Self
 
@@ -19,7 +20,11 @@ from buildtool.errors import Error, GenerationError
 from buildtool.loader import abi
 from buildtool.loader.arguments import INT32_MAX, integer
 from buildtool.loader.calls import ForkSafeLock, ModelHandle
+from buildtool.loader.encoder_inputs import as_tensor, batch_of_inputs, single_input
 from buildtool.loader.library import when_collected
+
+_TOKENS_PER_READ = 256
+_STEPS_PER_READ = 8  # Python sees Ctrl-C only between reads
 
 
 class Generator:
@@ -34,7 +39,10 @@ class Generator:
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self.model, self._cache_tokens)
 
-    def sequence(self) -> Sequence:
+    def sequence(self, encoder_inputs: Mapping[str, Any]) -> Sequence:
+        return self._new_sequence(single_input(self.model.library.encoder_input, encoder_inputs))
+
+    def _new_sequence(self, source: np.ndarray | None) -> Sequence:
         library = self.model.library
         with self._creating.lock:
             if (pointer := self._pointers.get(os.getpid())) is None:
@@ -42,34 +50,52 @@ class Generator:
                 library.call("generator_create", self.model.pointer, byref(options), byref(pointer))
                 when_collected(self, library.call, "generator_destroy", pointer)
                 self._pointers[os.getpid()] = pointer
-        return Sequence(self, "sequence_create", pointer)
+        sequence = Sequence(self, "sequence_create", pointer)
+        if source is not None:
+            sequence._call("sequence_encode", byref(as_tensor(source)))
+        return sequence
 
-    def generate(self, prompts: Iterable[Any], seed: Any = None, **settings: Any) -> list[list[int]]:
+    def generate(
+        self, prompts: Iterable[Any] | None, encoder_inputs: Mapping[str, Any], seed: Any = None, **settings: Any
+    ) -> list[list[int]]:
+        sources = batch_of_inputs(self.model.library.encoder_input, encoder_inputs)
+        if prompts is None and sources is None:
+            raise Error("give the prompts, as lists of token ids")
+        prompts = [[]] * len(sources or ()) if prompts is None else prompts
         prompts = [_tokens(f"prompt {number}", prompt) for number, prompt in enumerate(prompts)]
+        if sources is not None and len(sources) != len(prompts):
+            raise Error(f"{self.limits.encoder_input} has {len(sources)} rows for {len(prompts)} prompts")
         seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
         if len(seeds) != len(prompts):
             raise Error(f"there are {len(seeds)} seeds for {len(prompts)} prompts; give one, or one for each")
         requests = [_Request(prompt, seed=each, **settings) for prompt, each in zip(prompts, seeds, strict=True)]
         results: list[list[int]] = [[] for _ in prompts]
-        streams, errors = {}, {}
+        streams: dict[int, tuple[Sequence, Iterator[int]]] = {}
+        errors = {}
+        # What an encoder gives takes pages while its request waits, so those start only a little ahead.
+        ahead = len(requests) if sources is None else 2 * self.limits.max_sequences
         with contextlib.ExitStack() as stack:
-            for number, request in enumerate(requests):
-                try:
-                    streams[number] = stack.enter_context(self.sequence())._start(request)
-                except Error as error:
-                    errors[number] = error
-            for number, stream in streams.items():
-                try:
-                    results[number].extend(stream)
-                except Error as error:
-                    errors[number] = error
+            for number in range(len(requests) + ahead):
+                if started := streams.pop(number - ahead, None):
+                    try:
+                        with started[0]:
+                            results[number - ahead].extend(started[1])
+                    except Error as error:
+                        errors[number - ahead] = error
+                if number < len(requests):
+                    try:
+                        sequence = stack.enter_context(self._new_sequence(sources[number] if sources else None))
+                        streams[number] = sequence, sequence._start(requests[number], _STEPS_PER_READ)
+                    except Error as error:
+                        errors[number] = error
         if errors:
             raise GenerationError(results, dict(sorted(errors.items())))
         return results
 
-    def stream(self, prompt: Any, **settings: Any) -> Iterator[int]:
-        sequence = self.sequence()
-        return _closing(sequence, sequence._start(_Request(_tokens("the prompt", prompt), **settings)))
+    def stream(self, prompt: Any, encoder_inputs: Mapping[str, Any], **settings: Any) -> Iterator[int]:
+        prompt = [] if prompt is None and self.limits.encoder_input else prompt
+        request, sequence = _Request(_tokens("the prompt", prompt), **settings), self.sequence(encoder_inputs)
+        return _closing(sequence, sequence._start(request, 1))
 
     def step(self, sequences: Iterable[Sequence], tokens: Any) -> np.ndarray:
         members, tokens = list(sequences), _tokens("tokens", tokens)
@@ -144,16 +170,17 @@ class Sequence:
         places = {"sequence": self._pointer, "tokens": tokens.ctypes.data, "logits": logits.ctypes.data}
         return abi.Addition(token_count=len(tokens), all_logits=bool(all_logits), **places)
 
-    def _start(self, request: _Request) -> Iterator[int]:
+    def _start(self, request: _Request, least: int) -> Iterator[int]:
         if request.wants_none:
             return iter(())
         self._call("sequence_start", byref(request.struct))
-        return iter(self._next, -1)
+        tokens, count = (c_int32 * _TOKENS_PER_READ)(), c_int32()
 
-    def _next(self) -> int:
-        token = c_int32()
-        self._call("sequence_next", byref(token))
-        return token.value
+        def read() -> list[int]:
+            self._call("sequence_read", least, _TOKENS_PER_READ, tokens, byref(count))
+            return tokens[: count.value]
+
+        return itertools.chain.from_iterable(iter(read, []))
 
 
 def _closing(sequence: Sequence, tokens: Iterator[int]) -> Iterator[int]:

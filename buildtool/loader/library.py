@@ -62,6 +62,11 @@ class Generation:
     vocabulary: int
     page_tokens: int
     stop: tuple[int, ...]
+    is_recurrent: bool  # a sequence can be truncated only to nothing
+    # An encoder-decoder's:
+    start_token: int | None = None
+    encoder_input: str = ""  # its name
+    max_encoder_length: int = 0
 
 
 def when_collected(owner: object, release: Callable[..., object], *arguments: object) -> None:
@@ -129,7 +134,10 @@ class Library:
         """The generator's own entries and dims are left out of the signature."""
         info = self._describe("generation", abi.GenerationInfo())
         stop = tuple(info.stop[index] for index in range(info.stop_count))
-        self.generation = Generation(info.max_length, info.max_sequences, info.vocabulary, info.page_tokens, stop)
+        limits = info.max_length, info.max_sequences, info.vocabulary, info.page_tokens, stop, bool(info.is_recurrent)
+        self.encoder_input = self.signatures[info.encoder_entry].inputs[0] if info.encoder_entry >= 0 else None
+        encoder = (info.start_token, self.encoder_input.name, info.max_encoder_length) if self.encoder_input else ()
+        self.generation = Generation(*limits, *encoder)
         self.signatures, self.steps = self.signatures[: info.first_entry], self.signatures[info.first_entry :]
         self.dims = dict(list(self.dims.items())[: info.first_dim])
 

@@ -197,7 +197,7 @@ class Model(Context):
 
     def generate(
         self,
-        prompts: Iterable[Iterable[int]],
+        prompts: Iterable[Iterable[int]] | None = None,
         max_new_tokens: int | None = None,
         *,
         temperature: float = 0,
@@ -205,14 +205,18 @@ class Model(Context):
         top_p: float | None = None,
         seed: int | Iterable[int] | None = None,
         stop: Iterable[int] | None = None,
+        **encoder_inputs: Any,
     ) -> list[list[int]]:
-        """The new tokens for each prompt. Calls from several threads share steps."""
+        """The new tokens for each prompt. Calls from several threads share steps.
+
+        An encoder-decoder takes a row of its encoder's inputs for each, and needs no prompts.
+        """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return self._generating.generate(prompts, max_new_tokens=max_new_tokens, stop=stop, **sampling)
+        return self._generating.generate(prompts, encoder_inputs, max_new_tokens=max_new_tokens, stop=stop, **sampling)
 
     def stream(
         self,
-        prompt: Iterable[int],
+        prompt: Iterable[int] | None = None,
         max_new_tokens: int | None = None,
         *,
         temperature: float = 0,
@@ -220,14 +224,15 @@ class Model(Context):
         top_p: float | None = None,
         seed: int | None = None,
         stop: Iterable[int] | None = None,
+        **encoder_inputs: Any,
     ) -> Iterator[int]:
         """Like `generate` for one prompt, a token at a time. Dropping the iterator ends the request."""
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        return self._generating.stream(prompt, max_new_tokens=max_new_tokens, stop=stop, **sampling)
+        return self._generating.stream(prompt, encoder_inputs, max_new_tokens=max_new_tokens, stop=stop, **sampling)
 
-    def sequence(self) -> generation.Sequence:
-        """An empty sequence, for callers who choose the tokens themselves."""
-        return self._generating.sequence()
+    def sequence(self, **encoder_inputs: Any) -> generation.Sequence:
+        """An empty sequence, for callers who choose the tokens themselves. An encoder runs here."""
+        return self._generating.sequence(encoder_inputs)
 
     def step(self, sequences: Iterable[generation.Sequence], tokens: Iterable[int]) -> Any:
         """Appends one token to each sequence in a shared step, and returns a row of logits for each."""

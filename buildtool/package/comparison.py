@@ -80,9 +80,11 @@ def _signature(old: Manifest, new: Manifest) -> Iterator[Change]:
 def _generation(old: dict[str, Any] | None, new: dict[str, Any] | None) -> Iterator[Change]:
     if old and new:
         breaks = {"max_length": new["max_length"] < old["max_length"], "vocabulary": True, "max_sequences": False}
+        encoded, now_encoded = (each.get("max_encoder_length", 0) for each in (old, new))
+        breaks |= {"max_encoder_length": not 0 < encoded <= now_encoded, "start_token": False}
         for key, does in (breaks | {"stop": False}).items():
-            if old[key] != new[key]:
-                yield Change("signature", f"generation: {key}: {old[key]} -> {new[key]}", does)
+            if old.get(key) != new.get(key):
+                yield Change("signature", f"generation: {key}: {old.get(key)} -> {new.get(key)}", does)
     elif old or new:
         yield Change("signature", f"generation was {'removed' if old else 'added'}", bool(old))
 

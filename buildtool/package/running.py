@@ -23,7 +23,7 @@ from buildtool.package.manifest import dim_text
 from buildtool.recipe.shapes import parse_extent
 from buildtool.reference import Case, Generated, References, pooled_errors, read_cases, read_references
 from buildtool.reference.cases import WRITTEN
-from buildtool.reference.generation import INPUTS, context_lengths
+from buildtool.reference.generation import INPUTS, context_lengths, encoder_inputs
 from buildtool.reference.measures import Measures, measured, sketched
 
 _REFERENCE = "reference.safetensors"
@@ -72,9 +72,14 @@ def errors_of(model: loader.Model, references: References, progress: Callable[[s
     return Measures(pooled_errors(cases, run)) if references.format == 1 else measured(cases, sketched(cases, run))
 
 
-def _generated_logits(model: loader.Model, context: np.ndarray, scored: np.ndarray, decoded: np.ndarray) -> np.ndarray:
+def _generated_logits(
+    model: loader.Model, context: np.ndarray, scored: np.ndarray, decoded: np.ndarray, encoded: np.ndarray
+) -> np.ndarray:
+    assert model.generation
     with contextlib.ExitStack() as stack:
-        sequences = [stack.enter_context(model.sequence()) for _ in context]
+        inputs = [{model.generation.encoder_input: row} for row in encoder_inputs(encoded)] or [{}]
+        sequences = [stack.enter_context(model.sequence(**each)) for each in inputs]
+        sequences += [stack.enter_context(sequences[n % len(inputs)].fork()) for n in range(len(inputs), len(context))]
         for sequence, tokens, length in zip(sequences, context, context_lengths(*context.shape), strict=True):
             if length:
                 sequence.append(tokens[:length])

@@ -43,6 +43,7 @@ def memory(manifest: dict[str, Any]) -> list[tuple[str, int]]:
         ("weights", manifest["sizes"]["weights"]),
         *([("state of a context", manifest["state_bytes"])] if manifest["state_bytes"] else []),
         *([("KV cache, for each token", cache["page_bytes"] // cache["page_tokens"])] if cache else []),
+        *([("recurrent state of a sequence", cache["state_bytes"])] if cache and cache.get("state_bytes") else []),
         *((f"workspace of {entry['name']}, at most", entry["max_arena_bytes"]) for entry in manifest["entries"]),
     ]
 

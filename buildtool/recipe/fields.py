@@ -101,7 +101,7 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
     entries = fields.get("entries") or ({} if generate and "inputs" not in fields else {"forward": fields})
     passes, loss = chosen_passes(tree.find("passes")), fields.get("gradients", {}).get("loss")
     export = ExportRequest(
-        _source(tree.value["model"], locate, "AutoModelForCausalLM" if generate else "AutoModel"),
+        _source(tree.value["model"], locate, "" if generate else "AutoModel"),
         tuple(_dim(name, dim) for name, dim in dims.items()),
         tuple(_entry(name, entries[name], loss) for name in sorted(entries)),
         tuple(locate(node) for _, node in tree.matching("samples.*")),

@@ -4,6 +4,7 @@ import torch
 import transformers
 from support.modules import compile_module
 
+from buildtool.compiler.frontend.loading.hub import generating_class
 from buildtool.compiler.frontend.loading.weights import perturb
 from buildtool.compiler.frontend.request import GenerateRequest
 
@@ -26,13 +27,14 @@ SMALL = {
 def small(family, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **{k: v for k, v in (SMALL | settings).items() if v is not None})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = getattr(transformers, generating_class(config)).from_config(config, dtype=torch.float32)
     perturb(model)
     return model.eval().requires_grad_(False)
 
 
-def generating(model, folder, max_length, max_sequences=3, **options):
-    return compile_module(model, folder, {}, generate=GenerateRequest(max_length, max_sequences), **options)
+def generating(model, folder, max_length, max_sequences=3, max_encoder_length=None, **options):
+    request = GenerateRequest(max_length, max_sequences, max_encoder_length)
+    return compile_module(model, folder, {}, generate=request, **options)
 
 
 def tokens(count, seed=0):

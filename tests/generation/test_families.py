@@ -57,7 +57,7 @@ def counting(model):
     ("make", "message"),
     [
         (lambda: small("llama").model, "LlamaModel is not supported, because it is not a generating class"),
-        (lambda: small("bloom"), "BloomForCausalLM is not supported"),
+        (lambda: small("rwkv"), "RwkvForCausalLM is not supported"),
         (lambda: small("bert"), "BertLMHeadModel is not supported"),
         (lambda: leaking(small("llama")), "its logits differ when it gets a sequence in pieces"),
         (lambda: counting(small("llama")), "all its sequences would share the state calls"),

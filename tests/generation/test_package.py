@@ -10,6 +10,7 @@ import pytest
 import buildtool
 from buildtool import archive
 from buildtool.package import manifest
+from buildtool.recipe import read_recipes
 from generation.models import logits, small
 
 ROOT = Path(__file__).parents[2]
@@ -75,3 +76,13 @@ def test_another_package_says_that_it_does_not_generate(project):
         project.load().generate([[1]])
     with pytest.raises(buildtool.Error, match="cache_tokens is for packages that generate text"):
         buildtool.load(project.package(), cache_tokens=64)
+
+
+@pytest.mark.parametrize(("family", "warning"), [("llama", ""), ("bert", "only forward()")])
+def test_init_writes_generate_beside_forward_where_it_can(project, family, warning):
+    small(family).save_pretrained("chat")
+    started = project.cli("init", "chat")
+    assert started.status == 0 and warning in started.err
+    export = read_recipes(["chat.yaml"])[0].export
+    assert [entry.name for entry in export.entries] == ["forward"]
+    assert bool(export.generate) != bool(warning)

@@ -20,9 +20,13 @@ from buildtool.formats.generation import (
     CACHE_PAGES,
     DECODE,
     DECODE_ONE,
+    ENCODE,
+    ENCODER_PAGES,
     LOGITS,
     PREFILL,
     SEQUENCES,
+    STATE_SLOTS,
+    STEPS,
     TABLE_PAGES,
     TOKENS,
 )
@@ -97,23 +101,33 @@ def generation_limits(program: Program) -> dict[str, int]:
     """The numbers in `bt_generation`."""
     assert program.generation
     names, most = [entry.name for entry in program.entries], {dim.name: dim.high for dim in program.dims}
+    fewest = next(dim.low for dim in program.dims if dim.name == TOKENS)
     decode = program.entries[names.index(DECODE)]
-    cache = next(decode.buffer[port.buffer] for port in decode.inputs if port.name == "cache")
+    inputs = {port.name: decode.buffer[port.buffer] for port in decode.inputs}
     return {
-        "prefill_entry": names.index(PREFILL),
+        "first_entry": next(number for number, name in enumerate(names) if name in STEPS),
+        "prefill_entry": names.index(PREFILL) if PREFILL in names else -1,
+        "encode_entry": names.index(ENCODE) if ENCODE in names else -1,
         "decode_entry": names.index(DECODE),
         "decode_one_entry": names.index(DECODE_ONE if DECODE_ONE in names else DECODE),
         "first_dim": list(most).index(TOKENS),
         "max_length": program.generation.max_length,
         "max_sequences": most[SEQUENCES],
         "chunk": most[TOKENS],
+        "fewest_tokens": fewest if PREFILL in names else program.generation.max_length + 1,
         "most_logits": most[LOGITS],
         "vocabulary": decode.buffer[decode.outputs[0].buffer].shape[1].at({}),
         "token_limit": program.generation.token_limit,
         "page_tokens": PAGE,
         "table_pages": most[TABLE_PAGES],
         "most_pages": most[CACHE_PAGES],
-        "page_bytes": cache.bytes.at({CACHE_PAGES: 1}),
+        "page_bytes": inputs["cache"].bytes.at({CACHE_PAGES: 1}),
+        "most_slots": most.get(STATE_SLOTS, 0),
+        "state_bytes": inputs["state"].bytes.at({STATE_SLOTS: 1}) if "state" in inputs else 0,
+        "encoder_pages": most.get(ENCODER_PAGES, 0),
+        "max_encoder_length": program.generation.encoder_length,
+        "start_token": -1 if program.generation.start is None else program.generation.start,
+        "refused_token": -1 if program.generation.refused is None else program.generation.refused,
     }
 
 

@@ -35,8 +35,8 @@ def export_model(
         from buildtool.compiler.frontend.generation.steps import Steps
 
         steps = Steps(model, request)
-        entries += exported_entries(model, steps.request, progress)
-        dims += steps.request.dims
+        entries += steps.exported(progress)
+        dims += steps.dims
     progress("translating", 0, 0)
     graph, weights = translated(model, entries, replace(request, dims=dims))
     graph = steps.described(graph) if steps else graph

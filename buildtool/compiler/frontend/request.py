@@ -18,7 +18,7 @@ class ModelSource:
     name: str  # a hub id, a timm name or a module's name; with `path`, that file's name
     folder: Path  # the recipe's, where a module's name is looked up first
     path: Path | None = None  # the local file or folder, where there is one
-    factory: str = ""  # the transformers class, or the name inside the Python module
+    factory: str = ""  # the name inside the Python module, or the transformers class; without one, that which generates
     args: dict[str, Any] = field(default_factory=dict)
     revision: str | None = None
     checkpoint: Path | None = None
@@ -67,6 +67,7 @@ class Rewrite:
 class GenerateRequest:
     max_length: int | None = None
     max_sequences: int = 16
+    max_encoder_length: int | None = None
 
 
 @dataclass(frozen=True)

@@ -332,11 +332,16 @@ class Layer:
 
 @dataclass(frozen=True)
 class Generation:
-    """What the runtime's generator needs to know, besides the signatures of its two entry points."""
+    """What the runtime's generator needs to know, besides the signatures of its entry points."""
 
     max_length: int
     token_limit: int  # the ids below it have an embedding
     stop: tuple[int, ...]
+    refused: int | None = None  # a padding token to which the model gives no position
+    start: int | None = None  # an encoder-decoder's first token
+    encoder_shape: tuple[int, ...] = ()  # of its encoder's largest input, without the batch
+    encoder_token_limit: int = 0  # 0 where that input is not tokens
+    encoder_length: int = 0  # the keys that it gives
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from buildtool.compiler.ir.graph import (
     GroupedLinear,
     Linear,
     Node,
+    Overwrite,
     PagedAttend,
     Region,
     Result,
@@ -29,7 +30,7 @@ from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Apply, Const, Formula, cast
 from buildtool.compiler.precision import DTYPES, QUANTISED, Assignment, Precision, owner
 from buildtool.errors import CompileError
-from buildtool.formats.generation import STEPS
+from buildtool.formats.generation import DECODE, ENCODE, STEPS
 from buildtool.messages import suggestion
 
 
@@ -37,6 +38,7 @@ def assign_precision(graph: Graph, precision: Precision) -> Graph:
     assignment = Assignment(precision, graph.layers)
     steps = STEPS if graph.generation else ()  # the generator reads their logits as fp32
     functions = tuple(_assigned(f, assignment, None if f.name in steps else precision.output) for f in graph.functions)
+    functions = tuple(_storing_as_decoded(f, functions) if steps and f.name == ENCODE else f for f in functions)
     nodes = [node for function in functions for node in every_node(function.nodes)]
     reached = {
         (_module_of(node), isinstance(node.operation, Linear | GroupedLinear)) for node in nodes if node.origin.operator
@@ -128,12 +130,31 @@ def storage_dtypes(function: Function) -> dict[str, str]:
     return storage | _cache_dtype(function)
 
 
+def _cache_precision(function: Function) -> FloatPrecision:
+    """The KV cache is narrow if all its layers are."""
+    precisions = {node.precision for node in function.nodes if isinstance(node.operation, PagedAttend)}
+    wanted: set[FloatPrecision] = {"bf16" if each == "amp" else each for each in precisions}
+    return wanted.pop() if len(wanted) == 1 else "fp32"
+
+
+def _storing_as_decoded(encode: Function, functions: Sequence[Function]) -> Function:
+    """An encoder writes its keys in the dtype in which the steps read them."""
+    precision = next(_cache_precision(each) for each in functions if each.name == DECODE)
+    nodes = (
+        replace(node, precision=precision) if isinstance(node.operation, Overwrite) else node for node in encode.nodes
+    )
+    return replace(encode, nodes=tuple(nodes))
+
+
 def _cache_dtype(function: Function) -> dict[str, str]:
-    """The KV cache is an input that only the runtime sees. It is narrow if all its layers are."""
-    paged = [(node, node.operation) for node in function.nodes if isinstance(node.operation, PagedAttend)]
-    wanted = {"bfloat16" if node.precision == "amp" else DTYPES.get(node.precision, "float32") for node, _ in paged}
-    dtype = wanted.pop() if len(wanted) == 1 else "float32"
-    return {name: dtype for _, attend in paged for name in attend.cache.buffers_read}
+    """The KV cache is an input that only the runtime sees. Recurrent state stays in float32."""
+    pools = {}
+    for node in function.nodes:
+        if isinstance(node.operation, Overwrite) and function.name == ENCODE:
+            pools[node.operation.pool] = node.precision
+        elif isinstance(node.operation, PagedAttend) and node.operation.cache not in pools:
+            pools[node.operation.cache] = _cache_precision(function)
+    return {name: DTYPES.get(precision, "float32") for pool, precision in pools.items() for name in pool.buffers_read}
 
 
 def _largest_literal(node: Node, of_earlier: dict[str, float]) -> float:

@@ -14,6 +14,9 @@ typedef struct buildtool_generation_info {
     const int32_t *stop; /* the model's own stop tokens */
     /* The entries and dims from these on are the generator's own, and may change between releases. */
     int32_t first_entry, first_dim;
+    int32_t is_recurrent; /* a sequence can be truncated only to nothing */
+    /* For an encoder-decoder; otherwise -1, -1 and 0. `describe_input` of that entry's input 0 is the encoder's. */
+    int32_t encoder_entry, start_token, max_encoder_length;
 } buildtool_generation_info;
 
 typedef struct buildtool_generator_options {
@@ -35,7 +38,9 @@ typedef struct buildtool_addition {
 typedef struct buildtool_request {
     uint32_t size;
     int32_t token_count;
-    const int32_t *tokens;  /* the prompt, which is added to what the sequence holds */
+    /* The prompt, which is added to what the sequence holds. An encoder-decoder's empty sequence gets `start_token`
+     * first, unless the prompt begins with it, and its prompt may be empty. */
+    const int32_t *tokens;
     int32_t max_new_tokens; /* default: until the sequence is full */
     float temperature;      /* default: greedy */
     int32_t top_k;          /* default: all */
@@ -64,10 +69,14 @@ buildtool_status BT_API(generator_destroy)(buildtool_generator *generator, build
 
 buildtool_status BT_API(sequence_create)(
     buildtool_generator *generator, buildtool_sequence **sequence, buildtool_error *error);
-/* The copy shares the pages so far. */
+/* Runs an encoder-decoder's encoder, which a new sequence needs before any token. `input` has a batch of 1 and no
+ * padding, such as int64 [1, tokens]. */
+buildtool_status BT_API(sequence_encode)(
+    buildtool_sequence *sequence, const buildtool_tensor *input, buildtool_error *error);
+/* The copy shares the pages so far, and the encoder's. */
 buildtool_status BT_API(sequence_fork)(buildtool_sequence *sequence, buildtool_sequence **copy, buildtool_error *error);
 buildtool_status BT_API(sequence_length)(buildtool_sequence *sequence, int32_t *length, buildtool_error *error);
-/* Keeps the first `length` tokens, and ends the sequence's request if it has one. */
+/* Keeps the first `length` tokens and what was encoded, and ends the sequence's request if it has one. */
 buildtool_status BT_API(sequence_truncate)(buildtool_sequence *sequence, int32_t length, buildtool_error *error);
 buildtool_status BT_API(sequence_destroy)(buildtool_sequence *sequence, buildtool_error *error);
 
@@ -83,6 +92,11 @@ buildtool_status BT_API(sequence_start)(
  * prompt and every new token but the last. If the request fails, the tokens so far come before the error, and the
  * sequence is as before it. */
 buildtool_status BT_API(sequence_next)(buildtool_sequence *sequence, int32_t *token, buildtool_error *error);
+
+/* The same in bulk, for callers to whom a call is costly. It runs steps until `least` tokens are ready or the request
+ * has ended, and gives those that are, up to `room`. `count` is 0 at the end. */
+buildtool_status BT_API(sequence_read)(
+    buildtool_sequence *sequence, int32_t least, int32_t room, int32_t *tokens, int32_t *count, buildtool_error *error);
 
 #ifdef __cplusplus
 }

@@ -70,6 +70,8 @@ EXPORT(generator_create,
 EXPORT(generator_destroy, (buildtool_generator *generator, buildtool_error *error), (generator, error))
 EXPORT(sequence_create, (buildtool_generator *generator, buildtool_sequence **sequence, buildtool_error *error),
        (generator, sequence, error))
+EXPORT(sequence_encode, (buildtool_sequence *sequence, const buildtool_tensor *input, buildtool_error *error),
+       (sequence, input, error))
 EXPORT(sequence_fork, (buildtool_sequence *sequence, buildtool_sequence **copy, buildtool_error *error),
        (sequence, copy, error))
 EXPORT(sequence_length, (buildtool_sequence *sequence, int32_t *length, buildtool_error *error),
@@ -81,4 +83,8 @@ EXPORT(append, (buildtool_addition *additions, int32_t count, buildtool_error *e
 EXPORT(sequence_start, (buildtool_sequence *sequence, const buildtool_request *request, buildtool_error *error),
        (sequence, request, error))
 EXPORT(sequence_next, (buildtool_sequence *sequence, int32_t *token, buildtool_error *error), (sequence, token, error))
+EXPORT(sequence_read,
+       (buildtool_sequence *sequence, int32_t least, int32_t room, int32_t *tokens, int32_t *count,
+        buildtool_error *error),
+       (sequence, least, room, tokens, count, error))
 #endif

@@ -7,10 +7,20 @@
 buildtool_status bt_describe_generation_impl(buildtool_generation_info *info, buildtool_error *error) {
     const bt_generation *g = &bt_the_generation;
     buildtool_generation_info ours = {
-        0,       g->max_length,    g->max_sequences, g->vocabulary, g->page_tokens, g->stop_count,
-        g->stop, g->prefill_entry, g->first_dim,
+        .max_length = g->max_length,
+        .max_sequences = g->max_sequences,
+        .vocabulary = g->vocabulary,
+        .page_tokens = g->page_tokens,
+        .stop_count = g->stop_count,
+        .stop = g->stop,
+        .first_entry = g->first_entry,
+        .first_dim = g->first_dim,
+        .is_recurrent = g->state_bytes > 0,
+        .encoder_entry = g->encode_entry,
+        .start_token = g->start_token,
+        .max_encoder_length = g->max_encoder_length,
     };
-    return bt_copy_out(info, &ours, sizeof ours, BT_END_OF(buildtool_generation_info, first_dim), error);
+    return bt_copy_out(info, &ours, sizeof ours, BT_END_OF(buildtool_generation_info, max_encoder_length), error);
 }
 
 buildtool_status bt_take_turn(buildtool_generator *generator, buildtool_error *error) {
@@ -41,6 +51,10 @@ static void destroy(buildtool_generator *generator) {
     free(generator->tokens);
     free(generator->starts);
     free(generator->table);
+    free(generator->encoder_table);
+    free(generator->encoder_lengths);
+    free(generator->slots);
+    free(generator->rules);
     free(generator->members);
     free(generator->draws);
     free(generator->chosen);
@@ -55,12 +69,17 @@ static buildtool_status allocate_step(buildtool_generator *g, buildtool_error *e
     g->tokens = calloc(sequences + (size_t)limits->chunk + (size_t)limits->most_logits, sizeof *g->tokens);
     g->starts = calloc(sequences, sizeof *g->starts);
     g->table = calloc(sequences * (size_t)limits->table_pages, sizeof *g->table);
+    g->encoder_table = calloc(sequences * (size_t)limits->encoder_pages + 1, sizeof *g->encoder_table);
+    g->encoder_lengths = calloc(sequences, sizeof *g->encoder_lengths);
+    g->slots = calloc(2 * sequences, sizeof *g->slots);
+    g->rules = calloc(sequences + (size_t)limits->most_logits, sizeof *g->rules);
     g->members = calloc(sequences, sizeof *g->members);
     g->draws = calloc(sequences + (size_t)limits->most_logits, sizeof *g->draws);
     g->chosen = calloc(sequences + (size_t)limits->most_logits, sizeof *g->chosen);
     g->logits = calloc(sequences * vocabulary, sizeof *g->logits);
     g->candidates = calloc(vocabulary, sizeof *g->candidates);
-    if (!(g->tokens && g->starts && g->table && g->members && g->draws && g->chosen && g->logits && g->candidates))
+    if (!(g->tokens && g->starts && g->table && g->members && g->draws && g->chosen && g->logits && g->candidates &&
+          g->encoder_table && g->encoder_lengths && g->slots && g->rules))
         return bt_no_memory(error, "the generator");
     if (bt_device_type == BUILDTOOL_CPU) return BUILDTOOL_OK;
     void *logits;
@@ -84,6 +103,7 @@ buildtool_status bt_generator_create_impl(buildtool_model *model, const buildtoo
     if (!generator) return bt_no_memory(error, "the generator");
     *generator = (buildtool_generator){
         .cache = {.page_bytes = bt_the_generation.page_bytes, .limit = pages < most ? pages : most},
+        .state = {.page_bytes = bt_the_generation.state_bytes, .limit = bt_the_generation.most_slots},
         .references = 1,
         .process = getpid(),
         .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -113,17 +133,25 @@ static buildtool_status require_idle(const buildtool_sequence *sequence, buildto
 }
 
 buildtool_status bt_check_tokens(const buildtool_sequence *sequence, const int32_t *tokens, int32_t count,
-                                 buildtool_error *error) {
+                                 int32_t leading, buildtool_error *error) {
     BT_TRY(require_idle(sequence, error));
-    if (count <= 0 || !tokens) return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "there are no tokens; give at least one");
-    if (count > bt_the_generation.max_length - sequence->length)
+    if (bt_the_generation.encode_entry >= 0 && !sequence->encoder_length)
+        return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "the model is an encoder-decoder; call sequence_encode first");
+    if (count < !leading || (count && !tokens))
+        return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "there are no tokens; give at least one");
+    if (count > bt_the_generation.max_length - sequence->length - leading)
         return bt_fail(error, BUILDTOOL_BAD_ARGUMENT,
                        "the sequence would be too long: it has %d tokens and gets %d, and max_length is %d",
-                       sequence->length, count, bt_the_generation.max_length);
-    for (int32_t i = 0; i < count; i++)
+                       sequence->length + leading, count, bt_the_generation.max_length);
+    for (int32_t i = 0; i < count; i++) {
         if (tokens[i] < 0 || tokens[i] >= bt_the_generation.token_limit)
             return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "token %d is %d, outside the vocabulary's 0..%d", i,
                            tokens[i], bt_the_generation.token_limit - 1);
+        if (tokens[i] == bt_the_generation.refused_token)
+            return bt_fail(error, BUILDTOOL_BAD_ARGUMENT,
+                           "token %d is %d, which is padding to this model and has no position; leave it out", i,
+                           tokens[i]);
+    }
     return BUILDTOOL_OK;
 }
 
@@ -132,9 +160,12 @@ buildtool_status bt_sequence_create_impl(buildtool_generator *generator, buildto
     if (result) *result = NULL;
     if (!generator || !result)
         return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "%s is NULL", generator ? "sequence" : "generator");
-    *result = calloc(1, sizeof **result + (size_t)bt_the_generation.table_pages * sizeof(int64_t));
+    const size_t pages = (size_t)bt_the_generation.table_pages + (size_t)bt_the_generation.encoder_pages;
+    *result = calloc(1, sizeof **result + pages * sizeof(int64_t));
     if (!*result) return bt_no_memory(error, "the sequence");
     (*result)->generator = generator;
+    (*result)->slot = -1;
+    (*result)->encoder_pages = (*result)->pages + bt_the_generation.table_pages;
     generator->references++;
     return BUILDTOOL_OK;
 }
@@ -142,6 +173,17 @@ buildtool_status bt_sequence_create_impl(buildtool_generator *generator, buildto
 static buildtool_status take_turn_for(buildtool_sequence *sequence, buildtool_error *error) {
     return sequence ? bt_take_turn(sequence->generator, error)
                     : bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "sequence is NULL");
+}
+
+buildtool_status bt_sequence_encode_impl(buildtool_sequence *sequence, const buildtool_tensor *input,
+                                         buildtool_error *error) {
+    if (bt_the_generation.encode_entry < 0) return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "the model has no encoder");
+    if (!input) return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "input is NULL");
+    BT_TRY(take_turn_for(sequence, error));
+    return bt_end_turn(sequence->generator,
+                       sequence->encoder_length
+                           ? bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "the sequence has its encoder's input already")
+                           : bt_encode(sequence, input, error));
 }
 
 buildtool_status bt_sequence_fork_impl(buildtool_sequence *sequence, buildtool_sequence **copy,
@@ -167,6 +209,12 @@ buildtool_status bt_sequence_truncate_impl(buildtool_sequence *sequence, int32_t
         return bt_end_turn(sequence->generator,
                            bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "cannot keep %d tokens of a sequence that has %d",
                                    length, sequence->length));
+    if (bt_the_generation.state_bytes && length && length < sequence->length)
+        return bt_end_turn(sequence->generator,
+                           bt_fail(error, BUILDTOOL_BAD_ARGUMENT,
+                                   "cannot keep %d of %d tokens, since the model's recurrent layers cannot go back; "
+                                   "fork the sequence where you may want to return, or truncate it to 0",
+                                   length, sequence->length));
     bt_drop_request(sequence);
     bt_truncate(sequence, length);
     return bt_end_turn(sequence->generator, BUILDTOOL_OK);
@@ -178,6 +226,7 @@ buildtool_status bt_sequence_destroy_impl(buildtool_sequence *sequence, buildtoo
     buildtool_generator *generator = sequence->generator;
     bt_drop_request(sequence);
     bt_truncate(sequence, 0);
+    bt_release_encoder_pages(sequence);
     free(sequence);
     bt_end_turn(generator, BUILDTOOL_OK);
     return bt_generator_destroy_impl(generator, error);

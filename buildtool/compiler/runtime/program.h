@@ -133,14 +133,20 @@ extern const bt_program bt_the_program;
 
 /* Only a package that generates text has one. */
 typedef struct {
-    int32_t prefill_entry, first_dim; /* its entries and dims come after the recipe's own */
+    int32_t first_entry, first_dim; /* its entries and dims come after the recipe's own */
     int32_t decode_entry, decode_one_entry;
+    int32_t prefill_entry, encode_entry; /* or -1. Without a prefill, `chunk` is 1 */
     int32_t max_length, max_sequences;
     int32_t chunk, most_logits; /* of one prefill: its tokens, and those of them that get logits */
+    int32_t fewest_tokens;      /* of one prefill. Fewer go through the decoding step, one by one */
     int32_t vocabulary, token_limit; /* the logits in a row, and the ids that have an embedding */
     int32_t page_tokens, table_pages;
     int64_t most_pages;
     uint64_t page_bytes;
+    int64_t most_slots;
+    uint64_t state_bytes; /* of one sequence's recurrent layers */
+    int32_t encoder_pages, max_encoder_length;
+    int32_t start_token, refused_token; /* or -1 */
     int32_t stop_count;
     const int32_t *stop;
 } bt_generation;

@@ -9,7 +9,8 @@ struct bt_request {
     bt_request *later;
     buildtool_sequence *sequence;
     buildtool_request asked; /* its arrays are the copies in `memory` */
-    int32_t length_before, prefilled, produced, delivered;
+    bt_mark before;
+    int32_t prefilled, produced, delivered;
     int has_ended;
     buildtool_status status;
     buildtool_error error;
@@ -17,24 +18,24 @@ struct bt_request {
     int32_t memory[];
 };
 
-static void leave_queue(bt_request *request) {
+static void leave_queue(bt_request *request, int goes_back) {
+    bt_end_mark(request->sequence, request->before, goes_back);
     bt_request **link = &request->sequence->generator->requests;
     while (*link != request) link = &(*link)->later;
     *link = request->later;
 }
 
 void bt_drop_request(buildtool_sequence *sequence) {
-    if (sequence->request && !sequence->request->has_ended) leave_queue(sequence->request);
+    if (sequence->request && !sequence->request->has_ended) leave_queue(sequence->request, 0);
     free(sequence->request);
     sequence->request = NULL;
 }
 
 /* A failed request gives its pages back at once, so that a full cache does not fail the others too. */
 static void end(bt_request *request, buildtool_status status) {
-    leave_queue(request);
+    leave_queue(request, status || request->asked.forgets);
     request->has_ended = 1;
     request->status = status;
-    if (status || request->asked.forgets) bt_truncate(request->sequence, request->length_before);
 }
 
 static void take_token(bt_request *request, int32_t token) {
@@ -56,12 +57,28 @@ static void take_token(bt_request *request, int32_t token) {
                              request->produced, asked->max_new_tokens));
 }
 
+/* Says how a row of the next step chooses the token that follows `count` more. Inside a prompt, none is wanted. */
+static void plan_draw(const bt_request *request, int32_t count, int32_t row) {
+    buildtool_generator *generator = request->sequence->generator;
+    const buildtool_request *asked = &request->asked;
+    const int32_t length = request->sequence->length + count;
+    const int is_last =
+        asked->max_new_tokens ? request->produced + 1 == asked->max_new_tokens : length == bt_the_generation.max_length;
+    generator->draws[row] = request->prefilled + count < asked->token_count ? (bt_draw){0} : bt_draw_for(asked, length);
+    generator->rules[row] = BT_SAMPLED | (request->produced ? 0 : BT_FIRST_NEW_TOKEN) |
+                            (length == 1 ? BT_SECOND_TOKEN : 0) | (is_last ? BT_LAST_TOKEN : 0);
+}
+
+static int awaits_prefill(const bt_request *request) {
+    return request->asked.token_count - request->prefilled >= bt_the_generation.fewest_tokens;
+}
+
 /* Returns how many tokens it took. */
 static int32_t prefill_chunk(bt_request *request) {
     buildtool_sequence *sequence = request->sequence;
     const int32_t left = request->asked.token_count - request->prefilled;
     const int32_t count = left < bt_the_generation.chunk ? left : bt_the_generation.chunk;
-    sequence->generator->draws[0] = count == left ? bt_draw_for(&request->asked, sequence->length + count) : (bt_draw){0};
+    plan_draw(request, count, 0);
     buildtool_status status = request->prefilled ? BUILDTOOL_OK : bt_reserve_pages(sequence, left, &request->error);
     if (!status)
         status = bt_prefill(sequence, request->asked.tokens + request->prefilled, count, 1, NULL, &request->error);
@@ -78,22 +95,27 @@ static void prefill_some(buildtool_generator *generator) {
     int32_t admitted = 0, budget = bt_the_generation.chunk;
     for (bt_request *request = generator->requests, *later; request && budget > 0; request = later) {
         later = request->later;
-        if (!request->produced) budget -= prefill_chunk(request);
+        if (awaits_prefill(request)) budget -= prefill_chunk(request);
         if (!request->has_ended && ++admitted == bt_the_generation.max_sequences) return;
     }
 }
 
+/* What is left of a prompt takes part too, if it is too short for a prefill. */
 static void decode_all(buildtool_generator *generator) {
     int32_t count = 0;
     for (bt_request *request = generator->requests, *later; request; request = later) {
         later = request->later;
-        if (!request->produced || count == bt_the_generation.max_sequences) continue;
-        const buildtool_status status = bt_reserve_pages(request->sequence, 1, &request->error);
+        const int32_t left = request->asked.token_count - request->prefilled;
+        if (awaits_prefill(request) || count == bt_the_generation.max_sequences) continue;
+        const buildtool_status status =
+            left && request->prefilled ? BUILDTOOL_OK
+                                       : bt_reserve_pages(request->sequence, left ? left : 1, &request->error);
         if (status) {
             end(request, status);
         } else {
-            generator->tokens[count] = request->tokens[request->produced - 1];
-            generator->draws[count] = bt_draw_for(&request->asked, request->sequence->length + 1);
+            generator->tokens[count] =
+                left ? request->asked.tokens[request->prefilled] : request->tokens[request->produced - 1];
+            plan_draw(request, 1, count);
             generator->members[count++] = request->sequence;
         }
     }
@@ -103,7 +125,7 @@ static void decode_all(buildtool_generator *generator) {
         bt_request *request = generator->members[i]->request;
         if (status)
             end(request, bt_fail(&request->error, status, "%s", error.message));
-        else
+        else if (request->produced || ++request->prefilled == request->asked.token_count)
             take_token(request, generator->chosen[i]);
     }
 }
@@ -121,7 +143,9 @@ static buildtool_status check_request(const buildtool_request *asked, buildtool_
 }
 
 static buildtool_status start(buildtool_sequence *sequence, buildtool_request asked, buildtool_error *error) {
-    BT_TRY(bt_check_tokens(sequence, asked.tokens, asked.token_count, error));
+    const int32_t first = bt_the_generation.start_token;
+    const int leads = first >= 0 && !sequence->length && !(asked.token_count > 0 && asked.tokens && *asked.tokens == first);
+    BT_TRY(bt_check_tokens(sequence, asked.tokens, asked.token_count, leads, error));
     if (!asked.stop) asked.stop = bt_the_generation.stop, asked.stop_count = bt_the_generation.stop_count;
     const size_t prompt = (size_t)asked.token_count, stops = (size_t)asked.stop_count;
     const size_t room =
@@ -130,11 +154,14 @@ static buildtool_status start(buildtool_sequence *sequence, buildtool_request as
     if (!request) return bt_no_memory(error, "the request");
     if (stops) memcpy(request->memory, asked.stop, stops * sizeof(int32_t));
     asked.stop = request->memory;
-    asked.tokens = memcpy(request->memory + stops, asked.tokens, prompt * sizeof(int32_t));
-    request->tokens = request->memory + stops + prompt;
+    request->memory[stops] = first;
+    if (prompt) memcpy(request->memory + stops + leads, asked.tokens, prompt * sizeof(int32_t));
+    asked.tokens = request->memory + stops;
+    asked.token_count += leads;
+    request->tokens = request->memory + stops + asked.token_count;
     request->asked = asked;
     request->sequence = sequence;
-    request->length_before = sequence->length;
+    request->before = bt_set_mark(sequence);
 
     bt_request **link = &sequence->generator->requests;
     while (*link) link = &(*link)->later;
@@ -153,33 +180,44 @@ buildtool_status bt_sequence_start_impl(buildtool_sequence *sequence, const buil
     return bt_end_turn(sequence->generator, start(sequence, asked, error));
 }
 
-static int must_wait(const bt_request *request) {
-    return request && request->delivered == request->produced && !request->has_ended;
+static int must_wait(const bt_request *request, int32_t least) {
+    return request && request->produced - request->delivered < least && !request->has_ended;
 }
 
-static buildtool_status deliver(buildtool_sequence *sequence, int32_t *token, buildtool_error *error) {
+static buildtool_status deliver(buildtool_sequence *sequence, int32_t room, int32_t *tokens, int32_t *count,
+                                buildtool_error *error) {
     bt_request *request = sequence->request;
     if (!request) return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "the sequence has no request; start one");
-    if (request->delivered < request->produced) {
-        *token = request->tokens[request->delivered++];
-        return BUILDTOOL_OK;
-    }
+    while (*count < room && request->delivered < request->produced)
+        tokens[(*count)++] = request->tokens[request->delivered++];
+    if (*count) return BUILDTOOL_OK;
     const buildtool_status status = request->status;
     if (status && error) *error = request->error;
     bt_drop_request(sequence);
     return status;
 }
 
-buildtool_status bt_sequence_next_impl(buildtool_sequence *sequence, int32_t *token, buildtool_error *error) {
-    if (!sequence || !token)
-        return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "%s is NULL", sequence ? "token" : "sequence");
+buildtool_status bt_sequence_read_impl(buildtool_sequence *sequence, int32_t least, int32_t room, int32_t *tokens,
+                                       int32_t *count, buildtool_error *error) {
+    if (count) *count = 0;
+    if (!sequence || !tokens || !count)
+        return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "%s is NULL", !sequence ? "sequence" : count ? "tokens" : "count");
+    if (least < 1 || least > room)
+        return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "least is %d, and must lie in 1..room, which is %d", least, room);
     buildtool_generator *generator = sequence->generator;
-    *token = -1;
     for (;;) { /* a turn for each step, so that others can join */
         BT_TRY(bt_take_turn(generator, error));
-        if (must_wait(sequence->request)) prefill_some(generator);
-        if (must_wait(sequence->request)) decode_all(generator);
-        if (!must_wait(sequence->request)) return bt_end_turn(generator, deliver(sequence, token, error));
+        if (must_wait(sequence->request, least)) prefill_some(generator);
+        if (must_wait(sequence->request, least)) decode_all(generator);
+        if (!must_wait(sequence->request, least))
+            return bt_end_turn(generator, deliver(sequence, room, tokens, count, error));
         bt_end_turn(generator, BUILDTOOL_OK);
     }
+}
+
+buildtool_status bt_sequence_next_impl(buildtool_sequence *sequence, int32_t *token, buildtool_error *error) {
+    if (!token) return bt_fail(error, BUILDTOOL_BAD_ARGUMENT, "token is NULL");
+    int32_t count;
+    *token = -1;
+    return bt_sequence_read_impl(sequence, 1, 1, token, &count, error);
 }

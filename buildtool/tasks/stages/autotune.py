@@ -8,7 +8,16 @@ import math
 from collections.abc import Mapping, Sequence
 
 from buildtool.compiler.options import Dim, Search, TuneOptions
-from buildtool.formats.generation import CACHE_PAGES, LOGITS, SEQUENCES, TABLE_PAGES, TOKENS
+from buildtool.formats.generation import (
+    CACHE_PAGES,
+    ENCODER_PAGES,
+    ENCODER_TOKENS,
+    LOGITS,
+    SEQUENCES,
+    STATE_SLOTS,
+    TABLE_PAGES,
+    TOKENS,
+)
 from buildtool.tasks.engine.digests import digest_of
 from buildtool.tasks.engine.task import Job, Task, WorkerCall
 from buildtool.tasks.lock_file import LockedPackage
@@ -65,7 +74,9 @@ def generation_sizes(dims: Sequence[Dim]) -> dict[str, Sequence[int]]:
         TOKENS: [min(most[TOKENS], _USUAL_CHUNK)],
         SEQUENCES: sorted({1, most[SEQUENCES]}),
     }
-    return sizes | {LOGITS: [1], TABLE_PAGES: [most[TABLE_PAGES]], CACHE_PAGES: [1]}
+    sizes |= {name: [most[name]] for name in (TABLE_PAGES, ENCODER_PAGES) if name in most}
+    sizes |= {ENCODER_TOKENS: [min(most[ENCODER_TOKENS], _USUAL_CHUNK)]} if ENCODER_TOKENS in most else {}
+    return sizes | {LOGITS: [1], CACHE_PAGES: [1], STATE_SLOTS: [1]}
 
 
 def _nearest(dim: Dim, size: int) -> int:

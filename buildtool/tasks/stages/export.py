@@ -147,7 +147,7 @@ def _export(job: Job, request: ExportRequest, root: Path | None) -> Found:
         for warning in padding_warnings(model, whole):
             job.warn(warning)
         if whole.generate:
-            from buildtool.compiler.frontend.generation.steps import settings_left_out
+            from buildtool.compiler.frontend.generation.token_rules import settings_left_out
 
             if names := settings_left_out(model):
                 job.warn(f"generate: the package does not apply {', '.join(names)} from the model's generation_config")

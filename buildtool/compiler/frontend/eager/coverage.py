@@ -25,10 +25,10 @@ from buildtool.compiler.ir.kernel import Gemm
 from buildtool.compiler.ir.program import Configuration, EntryPoint, Program, Tuning, bucketed_rows
 from buildtool.compiler.ir.ranges import largest
 from buildtool.compiler.options import Dim, VerifyEffort
-from buildtool.formats.generation import CACHE_PAGES, DECODE, LOGITS, PREFILL, SEQUENCES, TABLE_PAGES, TOKENS
+from buildtool.formats.generation import DECODE, ENCODE, ENCODER_TOKENS, LOGITS, POOL_DIMS, PREFILL, SEQUENCES, TOKENS
 from buildtool.reference import Case, Generated
 from buildtool.reference.cases import Padding
-from buildtool.reference.generation import generation_case
+from buildtool.reference.generation import CaseMaker
 
 # Work is counted in a matmul's operations. These are the costs of a byte that a kernel is given, of generating
 # an element of an input, of sketching one of an output, and of a launch and a call in eager's Python.
@@ -95,27 +95,27 @@ def planned_cases(
                 add(reader, with_others_small(reader.dims, {}), continues=True)
     if generation := program.generation:
         for shape in _generation_shapes(program, tuning, effort, plan.unchecked):
-            plan.required.append(generation_case(generation.max_length, generation.token_limit, next(seeds), *shape))
+            plan.required.append(CaseMaker.of(generation).case(next(seeds), *shape))
             plan.cases.append(plan.required[-1])
     return plan
 
 
 def _generation_shapes(
     program: Program, tuning: Tuning, effort: VerifyEffort, unchecked: list[str]
-) -> Iterator[tuple[int, int, int, int]]:
-    """Sequences and lengths, as `generation_case` takes them, that select each configuration of the two steps."""
+) -> Iterator[tuple[int, int, int, int, int]]:
+    """Sequences and lengths, as `CaseMaker` takes them, that select each configuration of the steps."""
     assert program.generation
     ranges = {dim.name: Dim(dim.name, dim.low, dim.high) for dim in program.dims}
-    # No configuration depends on these two.
-    ranges |= {name: Dim(name, size, size) for name, size in tuning.points[0] if name in (TABLE_PAGES, CACHE_PAGES)}
-    for entry in (entry for entry in program.entries if entry.name in (PREFILL, DECODE)):
-        names = (TOKENS, LOGITS) if entry.name == PREFILL else (SEQUENCES,)
-        dims = [ranges[name] for name in (*names, TABLE_PAGES, CACHE_PAGES)]
-        planner = _EntryPlanner(EntryRequest(entry.name, "", ()), dims, entry, tuning, _EFFORTS[effort])
-        for sizes in planner.required(unchecked):
-            yield (1, sizes[TOKENS], sizes[LOGITS], 1) if entry.name == PREFILL else (sizes[SEQUENCES], 7, 1, 1)
+    pools = [Dim(name, size, size) for name, size in tuning.points[0] if name in POOL_DIMS]
+    varied = {PREFILL: (TOKENS, LOGITS), DECODE: (SEQUENCES,), ENCODE: (ENCODER_TOKENS,)}
+    for entry in program.entries:
+        if dims := [ranges[name] for name in varied.get(entry.name, ()) if name in ranges]:
+            planner = _EntryPlanner(EntryRequest(entry.name, "", ()), dims + pools, entry, tuning, _EFFORTS[effort])
+            for sizes in planner.required(unchecked):
+                size = {SEQUENCES: 1, TOKENS: 7, LOGITS: 1, ENCODER_TOKENS: 5} | sizes
+                yield size[SEQUENCES], size[TOKENS], size[LOGITS], 1, size[ENCODER_TOKENS]
     if effort == "thorough":
-        yield ranges[SEQUENCES].max, program.generation.max_length, 2, 3
+        yield ranges[SEQUENCES].max, program.generation.max_length, 2, 3, program.generation.encoder_length
 
 
 def _padded(item: Generated, padding: Padding) -> Generated:

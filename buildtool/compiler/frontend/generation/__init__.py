@@ -1,1 +1,1 @@
-"""Text generation with any transformers model whose attention goes through `AttentionInterface`."""
+"""Text generation with transformers models, through the interfaces and conventions that they have in common."""

@@ -15,6 +15,12 @@ from buildtool.errors import Error
 from buildtool.messages import shown, suggestion
 
 ACCESS = ("token", "cache_dir", "force_download", "local_files_only", "proxies")
+GENERATING_CLASSES = (
+    "AutoModelForCausalLM",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForImageTextToText",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,17 @@ def require_extra(name: str) -> Any:
         raise Error(
             f"this model needs {name} ({error}); install buildtool with its '{name}' extra, or run: pip install {name}"
         ) from None
+
+
+def generating_class(config: Any) -> str:
+    """The auto class that generates from this config."""
+    causal, *others = GENERATING_CLASSES
+    transformers, remote = require_extra("transformers"), getattr(config, "auto_map", None) or ()
+    candidates = others if config.is_encoder_decoder else []
+    fitting = (
+        name for name in candidates if name in remote or type(config) in getattr(transformers, name)._model_mapping
+    )
+    return next(fitting, causal)
 
 
 def access_in(source: ModelSource) -> dict[str, Any]:
@@ -98,7 +115,7 @@ def remote_code(source: ModelSource, commit: str | None) -> dict[str, RemoteCode
         references = json.loads(file.read_bytes()).get("auto_map", {}) | source.args.get("auto_map", {})
         return {
             auto_class: RemoteCode(repository or str(source.path or source.name), f"{name.rpartition('.')[0]}.py")
-            for auto_class in ("AutoConfig", source.factory)
+            for auto_class in ("AutoConfig", *([source.factory] if source.factory else GENERATING_CLASSES))
             if auto_class in references
             for repository, _, name in [references[auto_class].rpartition("--")]
         }

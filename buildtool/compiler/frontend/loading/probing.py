@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from buildtool.compiler.frontend.blame import blamed_on_model, summary
 from buildtool.compiler.frontend.loading import hub
 from buildtool.compiler.frontend.loading.locations import CHECKPOINTS, timm_folder
 from buildtool.compiler.frontend.loading.user_code import ImportRecorder
-from buildtool.compiler.frontend.request import ModelSource, SourceKind
-from buildtool.errors import Error
+from buildtool.compiler.frontend.request import GenerateRequest, ModelSource, SourceKind
+from buildtool.errors import CompileError, Error
 
 Fields = dict[str, Any]
 
 _LONGEST_TEXT = 512
 _MOST_TRIALS = 64
+_MOST_TRIED_PARAMETERS = 200e6
 _DIMS = {
     "batch": {"max": 8, "tune": [1]},
     "seq": {"max": 128, "tune": [64]},
@@ -48,7 +49,7 @@ def _has_checkpoint(folder: Path, kind: SourceKind) -> bool:
     return any(file.suffix in CHECKPOINTS[kind] for file in folder.iterdir())
 
 
-def describe_huggingface(place: str, subfolder: str, inputs: Fields) -> Fields:
+def describe_huggingface(place: str, subfolder: str, inputs: Fields, warn: Callable[[str], None]) -> Fields:
     transformers = hub.require_extra("transformers")
     is_folder = Path(place).is_dir()
     if is_folder and not Path(place, subfolder, "config.json").is_file():
@@ -70,7 +71,29 @@ def describe_huggingface(place: str, subfolder: str, inputs: Fields) -> Fields:
     # Some text models reserve the first two positions.
     longest = min(_LONGEST_TEXT, positions - 2 if positions % 8 == 2 else positions)
     text = {"max": longest, "tune": [min(128, longest)]}
-    return _recipe(model, inputs or _transformers_inputs(kind, config), {"seq": text, "target_seq": text})
+    fields = _recipe(model, inputs or _transformers_inputs(kind, config), {"seq": text, "target_seq": text})
+    return fields | ({"generate": {}} if _generates(kind, config, warn) else {})
+
+
+def _generates(kind: Any, config: Any, warn: Callable[[str], None]) -> bool:
+    """A small model is tried, with random weights. A large one is left to the build."""
+    from buildtool.compiler.frontend.generation.fitting import Fitting  # needs transformers
+
+    transformers = hub.require_extra("transformers")
+    if kind is not getattr(transformers, hub.generating_class(config))._model_mapping.get(type(config), None):
+        return False
+    with blamed_on_model(f"cannot create {kind.__name__}"), torch.random.fork_rng([]):
+        with torch.device("meta"):
+            if kind._from_config(config).num_parameters() > _MOST_TRIED_PARAMETERS:
+                return True
+        torch.manual_seed(0)
+        model = kind._from_config(config, dtype=torch.float32).eval()
+    try:
+        Fitting(model, GenerateRequest())
+    except CompileError as refusal:
+        warn(f"the recipe has only forward(), and leaves out {refusal}")
+        return False
+    return True
 
 
 def _transformers_inputs(kind: Any, config: Any) -> Fields:

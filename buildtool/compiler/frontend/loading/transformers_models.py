@@ -34,12 +34,11 @@ _ADVICE = "Check the config and model.class. To cut layers on purpose, set their
 class TransformersLoader:
     def __init__(self, source: ModelSource, commits: Commits, warn: Callable[[str], None]) -> None:
         self._transformers = transformers = hub.require_extra("transformers")
-        if not hasattr(transformers, source.factory):
+        if source.factory and not hasattr(transformers, source.factory):
             classes = [name for name in dir(transformers) if "Model" in name or "For" in name]
             hint = suggestion(source.factory, classes, "classes")
             raise Error(f"transformers has no class '{source.factory}'; {hint}")
         self._source, self._commits, self._warn = source, commits, warn
-        self._class = getattr(transformers, source.factory)
         self._place = str(source.path or source.name)
         self._label = shown(source.checkpoint or Path(source.path or source.name, subfolder_of(source)))
         self._access = {"revision": commits.model, "subfolder": subfolder_of(source), **hub.access_in(source)}
@@ -49,6 +48,8 @@ class TransformersLoader:
             self._options["attn_implementation"] = source.args["attn_implementation"]
         self._code = hub.remote_code(source, commits.model)
         self._config = self._configure(self._overrides)
+        self._class_name = source.factory or hub.generating_class(self._config)
+        self._class = getattr(transformers, self._class_name)
         self._warn_of_ignored_overrides()
 
     def untrained(self) -> Any:
@@ -97,11 +98,11 @@ class TransformersLoader:
     def _construct(self, config: Any) -> Any:
         if not hasattr(self._class, "from_config"):
             return self._class._from_config(config, **self._options)
-        return self._found(self._class.from_config(config, **self._trust(self._source.factory), **self._options))
+        return self._found(self._class.from_config(config, **self._trust(self._class_name), **self._options))
 
     def _found(self, model: Any) -> Any:
         """Remote code is looked up once: the auto class then knows it, and would hand `code_revision` on to it."""
-        if self._source.factory in self._code:
+        if self._class_name in self._code:
             self._class = type(model)
         return model
 
@@ -132,7 +133,7 @@ class TransformersLoader:
             variant=self._source.args.get("variant"),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported
-            **self._trust(self._source.factory),
+            **self._trust(self._class_name),
             **self._access,
             **self._options,
         )

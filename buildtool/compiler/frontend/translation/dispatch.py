@@ -257,7 +257,7 @@ class Dispatcher:
             assumed = None if self._decomposing else self._guards()
             self._decomposing.append(op)
             try:
-                result = self._run(function, arguments, keywords)
+                result = self.run(function, arguments, keywords)
             except Unsupported as reason:
                 refusals.append(reason)
                 continue
@@ -274,7 +274,8 @@ class Dispatcher:
                 return self._adopted(op, arguments, result, traced)
         raise next(iter([*bugs, *refusals]), Untranslated(op))
 
-    def _run(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    def run(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        """Translates the operators that a function of torch's tensors calls."""
         mode = TranslationMode(self)
 
         def as_fake(argument: Any) -> Any:

@@ -35,6 +35,7 @@ from buildtool.compiler.frontend.translation.builder import (
     formula_of,
     require_bounded,
 )
+from buildtool.compiler.frontend.translation.complex_numbers import on_pairs
 from buildtool.compiler.frontend.translation.control_flow import CONTROL_FLOW
 from buildtool.compiler.frontend.translation.dispatch import Dispatcher
 from buildtool.compiler.frontend.translation.gradients import Tape
@@ -308,6 +309,8 @@ class _Translator:
                 raise refusal(node.args[0], Unsupported(f"these arguments, for its result {arguments[1]}"))
             return arguments[0][arguments[1]]
         self._dispatcher.origin = origin_of(node)
+        if isinstance(node.target, OpOverload) and (decomposition := on_pairs(node)):
+            return self._dispatcher.run(decomposition, arguments, keywords)
         if isinstance(node.target, OpOverload):
             return self._dispatcher.call(node.target, arguments, keywords, traced)
         if isinstance(node.target, HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
