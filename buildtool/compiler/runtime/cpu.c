@@ -28,6 +28,12 @@ void bt_device_free(buildtool_model *model, void *data) {
     free(data);
 }
 
+buildtool_status bt_device_allocate_mapped(buildtool_model *model, size_t bytes, void **data, buildtool_error *error) {
+    return bt_device_allocate(model, bytes, data, error);
+}
+
+void bt_device_free_mapped(buildtool_model *model, void *data) { bt_device_free(model, data); }
+
 buildtool_status bt_device_place_weights(buildtool_model *model, const char *mapping, const char **base,
                                          buildtool_error *error) {
     (void)model, (void)error;

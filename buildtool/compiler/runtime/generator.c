@@ -45,6 +45,7 @@ buildtool_status bt_end_turn(buildtool_generator *generator, buildtool_status st
 static void destroy(buildtool_generator *generator) {
     bt_free_kv_cache(generator);
     if (generator->device_logits) bt_device_free(generator->context->model, generator->device_logits);
+    if (generator->chosen) bt_device_free_mapped(generator->context->model, generator->chosen);
     bt_context_destroy_impl(generator->context, NULL);
     pthread_mutex_destroy(&generator->lock);
     pthread_cond_destroy(&generator->turn_ended);
@@ -57,7 +58,6 @@ static void destroy(buildtool_generator *generator) {
     free(generator->rules);
     free(generator->members);
     free(generator->draws);
-    free(generator->chosen);
     free(generator->logits);
     free(generator->candidates);
     free(generator);
@@ -75,14 +75,16 @@ static buildtool_status allocate_step(buildtool_generator *g, buildtool_error *e
     g->rules = calloc(sequences + (size_t)limits->most_logits, sizeof *g->rules);
     g->members = calloc(sequences, sizeof *g->members);
     g->draws = calloc(sequences + (size_t)limits->most_logits, sizeof *g->draws);
-    g->chosen = calloc(sequences + (size_t)limits->most_logits, sizeof *g->chosen);
     g->logits = calloc(sequences * vocabulary, sizeof *g->logits);
     g->candidates = calloc(vocabulary, sizeof *g->candidates);
-    if (!(g->tokens && g->starts && g->table && g->members && g->draws && g->chosen && g->logits && g->candidates &&
+    if (!(g->tokens && g->starts && g->table && g->members && g->draws && g->logits && g->candidates &&
           g->encoder_table && g->encoder_lengths && g->slots && g->rules))
         return bt_no_memory(error, "the generator");
+    void *chosen, *logits;
+    const size_t chosen_bytes = (sequences + (size_t)limits->most_logits) * sizeof *g->chosen;
+    BT_TRY(bt_device_allocate_mapped(g->context->model, chosen_bytes, &chosen, error));
+    g->chosen = chosen;
     if (bt_device_type == BUILDTOOL_CPU) return BUILDTOOL_OK;
-    void *logits;
     BT_TRY(bt_device_allocate(g->context->model, sequences * vocabulary * sizeof(float), &logits, error));
     g->device_logits = logits;
     return BUILDTOOL_OK;

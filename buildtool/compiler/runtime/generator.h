@@ -92,7 +92,7 @@ struct buildtool_generator {
     int64_t *tokens, *starts, *table, *encoder_table, *encoder_lengths, *slots, *rules;
     buildtool_sequence **members;
     bt_draw *draws;
-    int32_t *chosen;
+    int32_t *chosen; /* mapped, which saves a GPU's step a download */
     float *logits, *device_logits; /* the second where the steps sample for themselves */
     bt_candidate *candidates;
 };

@@ -117,8 +117,11 @@ static buildtool_status run_step(buildtool_generator *generator, int32_t count, 
     int64_t shape[] = {rows, bt_the_generation.vocabulary};
     outputs[0] = tensor_of(entry->outputs, logits ? logits : generator->logits, shape);
     const int samples = generator->device_logits != NULL; /* a GPU's steps do, and have one more output */
-    if (samples) outputs[1] = tensor_of(&entry->outputs[1], generator->chosen, shape);
-    if (samples && !logits) outputs[0].data = generator->device_logits, outputs[0].device = device_of(generator);
+    if (samples) {
+        outputs[1] = tensor_of(&entry->outputs[1], generator->chosen, shape);
+        outputs[1].device = device_of(generator);
+        if (!logits) outputs[0].data = generator->device_logits, outputs[0].device = device_of(generator);
+    }
 
     const buildtool_status status = run_entry(generator, number, inputs, outputs, error);
     bt_settle_slots(generator, count, !status);

@@ -84,6 +84,24 @@ void bt_device_free(buildtool_model *model, void *data) {
     bt_leave_gpu(model->gpu, &caller, BUILDTOOL_OK);
 }
 
+static buildtool_status allocate_mapped(const bt_gpu *gpu, size_t bytes, void **data, buildtool_error *error) {
+    BT_CU("allocate pinned memory", allocate_pinned(data, bytes, BT_CU_MEMHOSTALLOC_DEVICEMAP));
+    return BUILDTOOL_OK;
+}
+
+buildtool_status bt_device_allocate_mapped(buildtool_model *model, size_t bytes, void **data, buildtool_error *error) {
+    bt_caller caller;
+    BT_TRY(bt_enter_gpu(model->gpu, &caller, error));
+    return bt_leave_gpu(model->gpu, &caller, allocate_mapped(model->gpu, bytes, data, error));
+}
+
+void bt_device_free_mapped(buildtool_model *model, void *data) {
+    bt_caller caller;
+    if (bt_enter_gpu(model->gpu, &caller, NULL)) return;
+    model->gpu->cu.free_pinned(data);
+    bt_leave_gpu(model->gpu, &caller, BUILDTOOL_OK);
+}
+
 /* On a stream of its own, so that an update does not hold up the runs under way. */
 static buildtool_status upload(const bt_gpu *gpu, char *to, const char *from, size_t bytes, buildtool_error *error) {
     bt_cu_stream stream;

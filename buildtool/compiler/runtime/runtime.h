@@ -168,6 +168,9 @@ buildtool_status bt_device_open(buildtool_model *model, buildtool_error *error);
 void bt_device_close(buildtool_model *model);
 buildtool_status bt_device_allocate(buildtool_model *model, size_t bytes, void **data, buildtool_error *error);
 void bt_device_free(buildtool_model *model, void *data);
+/* Host memory that kernels reach at the same address. */
+buildtool_status bt_device_allocate_mapped(buildtool_model *model, size_t bytes, void **data, buildtool_error *error);
+void bt_device_free_mapped(buildtool_model *model, void *data);
 /* Takes over the mapping, even when it fails. */
 buildtool_status bt_device_place_weights(buildtool_model *model, const char *mapping, const char **base,
                                          buildtool_error *error);
