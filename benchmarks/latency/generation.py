@@ -72,7 +72,7 @@ def logits_of_a_step(model, tokens):
 
 
 def step_alone(model, tokens, device):
-    step = GenerationBenchmark(model, {"sequences": len(tokens), "prompt": tokens.shape[1] - 1}).decoding_step()
+    step = GenerationBenchmark.of(model, {"sequences": len(tokens), "prompt": tokens.shape[1] - 1}).decoding_step()
     inputs = {
         name: torch.from_numpy(array).view(getattr(torch, dtype)).to(device)
         for name, (dtype, array) in step.tensors.items()

@@ -97,7 +97,10 @@ def _first_choices(trials: list[Trial], backend: Backend, proposer: Proposer) ->
 
 
 def _can_be_timed(trial: Trial) -> bool:
-    if trial.kernel.body.depends_on_data:
+    body = trial.kernel.body
+    # Made-up indices would repeat where the real ones are known to differ, and no two results would agree.
+    permutes = not body.is_scatter and any(store.index[0].buffers_read for store in body.stores)
+    if body.depends_on_data or permutes:
         return False
     counts = (parameter.elements for parameter in trial.kernel.parameters)
     return product([*counts, *(axis.extent for axis in trial.kernel.body.axes)]).at(trial.sizes) > 0

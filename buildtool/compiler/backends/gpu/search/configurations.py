@@ -82,6 +82,8 @@ def reduction(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
         tall = min(max(4 if has_norm else 1, 2048 // columns), max(16384 // columns, 1), busy)
         wanted = ((tall, 64), (tall, 32), (max(tall // 2, 1), 32)) if has_norm else ((tall, 32), (tall, 64))
         shapes = [(height, columns, min(max(height * columns // (32 * each), 1), 16)) for height, each in wanted]
+        # With PDL, timing a GEMV alone picks shapes that overlap their neighbours worse.
+        shapes = shapes[:1] if target.capability >= 90 and not problem.wide else shapes
     else:
         heights = [max(min(elements // columns, busy), 1) for elements in (2048, 1024, 4096)]
         shapes = [
@@ -168,7 +170,9 @@ def paged_decode(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
     key_bytes = dtypes.BYTES[kernel.dtypes[body.key.buffer]] * (padded(body.depth) + padded(body.column))
     widest = max(_DECODED_BLOCK_BYTES // power_of_two(key_bytes), PAGE)
     width, splits = min(widest, 256), {"split_kv": 1 if target.is_amd else 16}
-    shapes = (width, 4, 1), (width, 8, 2), (PAGE, 4, 1)
+    # A block that has its multiprocessor to itself may as well fill it.
+    is_alone = (body.batch.extent * body.head.extent).at(problem.sizes) <= target.multiprocessors
+    shapes = [(width, 8, 2)] * is_alone + [(width, 4, 1), (PAGE, 4, 1)]
     return [{"block_keys": width, "warps": warps, "stages": stages} | splits for width, warps, stages in shapes]
 
 
