@@ -69,7 +69,7 @@ def bench(options: Namespace) -> None:
     latencies = benchmark.latencies(options.seconds)
     percentiles = {f"p{rank}": float(np.percentile(latencies, rank)) for rank in (50, 90, 99)}
     rate = 1 / statistics.fmean(latencies)
-    kernels = _profile(benchmark, fields, options)
+    kernels = _profile(benchmark, fields, options) if options.profile else []
     if options.json:
         result: dict[str, Any] = {"entry": benchmark.entry.name, "dims": benchmark.sizes, "calls": len(latencies)}
         result |= {"seconds": {"min": min(latencies), **percentiles}, "calls_per_second": rate}
@@ -95,7 +95,8 @@ def bench(options: Namespace) -> None:
 
 def _bench_generation(folder: Path, fields: dict[str, Any], options: Namespace) -> None:
     benchmark = GenerationBenchmark.of(loader.load(folder, threads=options.threads), dict(options.dim))
-    figures, kernels = benchmark.figures(options.seconds), _profile(benchmark.decoding_step(), fields, options)
+    figures = benchmark.figures(options.seconds)
+    kernels = _profile(benchmark.decoding_step(), fields, options) if options.profile else []
     if options.json:
         print(
             json.dumps(
@@ -120,7 +121,7 @@ def _profile(benchmark: Benchmark, fields: dict[str, Any], options: Namespace) -
     return [
         {"name": name, "launches": launches, "seconds": seconds}
         | roofline.rates(work[name], benchmark.sizes, seconds / launches, fields["target"])
-        for name, launches, seconds in (benchmark.profile(options.seconds / 2) if options.profile else [])
+        for name, launches, seconds in benchmark.profile(options.seconds / 2)
     ]
 
 

@@ -72,8 +72,9 @@ class Generator:
         results: list[list[int]] = [[] for _ in prompts]
         streams: dict[int, tuple[Sequence, Iterator[int]]] = {}
         errors = {}
-        # What an encoder gives takes pages while its request waits, so those start only a little ahead.
-        ahead = len(requests) if sources is None else 2 * self.limits.max_sequences
+        # What an encoder gives takes pages while its request waits, so those start only a little ahead, and in a
+        # cache of limited size not at all.
+        ahead = len(requests) if sources is None else (1 if self._cache_tokens else 2) * self.limits.max_sequences
         with contextlib.ExitStack() as stack:
             for number in range(len(requests) + ahead):
                 if started := streams.pop(number - ahead, None):

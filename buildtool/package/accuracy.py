@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from buildtool.formats.generation import GENERATE, STEPS
+from buildtool.formats.generation import GENERATE
+from buildtool.package.manifest import without_generator
 from buildtool.targets import CpuTarget, Target
 
 FLOOR = 1e-4
@@ -30,11 +31,9 @@ def is_fp32(precision: str, target: Target) -> bool:
 
 
 def gated_entries(manifest: dict[str, Any]) -> list[dict[str, Any]]:
-    """The generator's two entries are checked together, through the generator."""
-    if "generation" not in manifest:
-        return list(manifest["entries"])
-    own = [entry for entry in manifest["entries"] if entry["name"] not in STEPS]
-    return [*own, {"name": GENERATE, "outputs": [{"name": "logits"}]}]
+    """The generator's entries are checked together, through the generator."""
+    generating = [{"name": GENERATE, "outputs": [{"name": "logits"}]}] if "generation" in manifest else []
+    return [*without_generator(manifest)["entries"], *generating]
 
 
 def limits(
