@@ -56,6 +56,26 @@ enum { DEPTH_PER_STEP = 1, STEP_BYTES = 32 };
 
 #define EACH(name, count) _Pragma("GCC unroll 16") for (int name = 0; name < (count); name++)
 
+#if defined(BT_TILES_bfloat16) && BT_LANES == 8
+/* Unpacking widens with half the instructions, but leaves a panel's middle quarters swapped, as its sums then are. */
+BT_INLINE void load_panel(const char *from, vfloat *columns) {
+    __m256i halves = _mm256_loadu_si256((const __m256i *)from);
+    __asm__("" : "+x"(halves)); /* or gcc loads it twice */
+    columns[0] = (vfloat)_mm256_unpacklo_epi16(_mm256_setzero_si256(), halves);
+    columns[1] = (vfloat)_mm256_unpackhi_epi16(_mm256_setzero_si256(), halves);
+}
+BT_INLINE void reorder_panel(vfloat *sums) {
+    const vfloat first = _mm256_permute2f128_ps(sums[0], sums[1], 0x20);
+    sums[1] = _mm256_permute2f128_ps(sums[0], sums[1], 0x31);
+    sums[0] = first;
+}
+#else
+BT_INLINE void load_panel(const char *from, vfloat *columns) {
+    EACH(v, PER_PANEL) columns[v] = load_right(from + v * (STEP_BYTES / PER_PANEL));
+}
+BT_INLINE void reorder_panel(vfloat *sums) { (void)sums; }
+#endif
+
 /* Integer sums stay so between stretches of the depth; the epilogue converts them. */
 BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int panels) {
     const int vectors = panels * PER_PANEL;
@@ -67,6 +87,7 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
         EACH(row, rows) EACH(v, vectors) {
             sums[row][v] = v_load_float32(job->sums + row * job->sums_stride + v * BT_LANES, BT_LANES);
         }
+        EACH(row, rows) EACH(panel, panels) reorder_panel(&sums[row][panel * PER_PANEL]);
     } else {
         EACH(row, rows) EACH(v, vectors) sums[row][v] = v_splat(0);
     }
@@ -79,9 +100,7 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
         int64_t step = -4 * steps;
         do {
             vfloat columns[BT_WIDEST_TILE * PER_PANEL];
-            EACH(v, vectors) {
-                columns[v] = load_right(right + v / PER_PANEL * panel_bytes + v % PER_PANEL * (STEP_BYTES / PER_PANEL));
-            }
+            EACH(panel, panels) load_panel(right + panel * panel_bytes, &columns[panel * PER_PANEL]);
             /* A thin tile is faster with the hardware's prefetcher alone. */
             if (panels <= BT_MOST_PANELS) __builtin_prefetch(prefetch, 0, 2);
             EACH(row, rows) {
@@ -93,6 +112,7 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
             prefetch += prefetch_bytes;
         } while (step += 4);
     }
+    EACH(row, rows) EACH(panel, panels) reorder_panel(&sums[row][panel * PER_PANEL]);
     float *out = job->sums;
     const int64_t stride = job->sums_stride;
     EACH(row, rows) EACH(v, vectors) v_store_float32(out + row * stride + v * BT_LANES, sums[row][v], BT_LANES);
