@@ -111,9 +111,9 @@ def time_ours(model, tokens, runs):
 def run_row(label, source, model, tokens, options):
     """Returns whether a result is wrong."""
     device, context = options.device, tokens.shape[1]
-    expected = language_models.next_logits(language_models.load(source, torch.float32, device), tokens)
-    peer = language_models.load(source, torch.bfloat16, device)
-    limit = 3 * relative_error(language_models.next_logits(peer, tokens), expected)
+    exact, peer = (language_models.load(source, dtype, device) for dtype in (torch.float32, torch.bfloat16))
+    expected, sample = language_models.next_logits(exact, tokens), tokens[:1, :128]  # bf16 is very slow on some CPUs
+    limit = 3 * relative_error(language_models.next_logits(peer, sample), language_models.next_logits(exact, sample))
     errors = {"buildtool": relative_error(logits_of_a_step(model, tokens), expected)}
     entry, inputs = step_alone(model, tokens, device)
     calls = {"step": lambda: entry(**inputs)}
