@@ -4,10 +4,14 @@
     python benchmarks/pretrained.py minilm sentiment --precisions int8 --sentences FILE
 
 Every package has passed the accuracy gate before it is checked here. FILE has one sentence on each line.
+Whisper's speech comes from the program espeak-ng.
 """
 
 import argparse
+import io
 import runpy
+import subprocess
+import wave
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
@@ -105,13 +109,20 @@ def translation(package, source, sentences):
     return same_tokens(package, found, [tokens.tolist() for tokens in expected])
 
 
+def spoken(sentence):
+    """Samples at 16 kHz."""
+    speech = subprocess.run(["espeak-ng", "--stdout", sentence], capture_output=True, check=True).stdout
+    with wave.open(io.BytesIO(speech)) as file:
+        samples = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 32768
+        scale = 16_000 / file.getframerate()
+    return torch.nn.functional.interpolate(samples[None, None], scale_factor=scale, mode="linear")[0, 0].numpy()
+
+
 def transcription(package, source, _):
-    """Transcribes warbling tones. Whisper's `generate()` leaves out the prompt and the stop token."""
+    """Whisper's `generate()` leaves out the prompt and the stop token."""
     processor = transformers.WhisperProcessor.from_pretrained(source)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(source)
-    seconds = torch.arange(80_000) / 16_000
-    sounds = [(pitch * seconds + 40 * (9 * seconds).sin()).sin() * (5 * seconds).sin().relu() for pitch in (700, 2000)]
-    features = processor([sound.numpy() for sound in sounds], sampling_rate=16_000, return_tensors="pt").input_features
+    features = processor(list(map(spoken, SENTENCES)), sampling_rate=16_000, return_tensors="pt").input_features
     prompt = processor.tokenizer.convert_tokens_to_ids(runpy.run_path(EXAMPLES / "transcribe.py")["PROMPT"])
     settings = {"language": "en", "task": "transcribe", "max_new_tokens": 48}
     expected = [model.generate(row[None], **settings)[0].tolist() for row in features]
