@@ -169,7 +169,8 @@ def paged_decode(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
     kernel, body, target = problem.kernel, problem.body, problem.target
     key_bytes = dtypes.BYTES[kernel.dtypes[body.key.buffer]] * (padded(body.depth) + padded(body.column))
     widest = max(_DECODED_BLOCK_BYTES // power_of_two(key_bytes), PAGE)
-    width, splits = min(widest, 256), {"split_kv": 1 if target.is_amd else 16}
+    width = min(widest, 256, power_of_two(body.key_axis.extent.bounds[1]))
+    splits = {"split_kv": 1 if target.is_amd else 16}
     # A block that has its multiprocessor to itself may as well fill it.
     is_alone = (body.batch.extent * body.head.extent).at(problem.sizes) <= target.multiprocessors
     shapes = [(width, 8, 2)] * is_alone + [(width, 4, 1), (PAGE, 4, 1)]
