@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from buildtool.compiler.frontend.generation.fitting import Fitting
+from buildtool.compiler.frontend.generation.stand_in_cache import cache_argument
+from buildtool.compiler.frontend.request import GenerateRequest
 from buildtool.compiler.ir.kernel import PagedAttention
 from buildtool.errors import CompileError
 from generation.models import generating, small
@@ -40,6 +43,18 @@ def test_windows_and_split_keys_on_a_gpu(tmp_path):
     paged = [kernel for kernel in library.program.kernel_names if isinstance(kernel.body, PagedAttention)]
     assert any(dict(each)["split_kv"] > 1 for k in paged for each in library.tuning.by_kernel[k.digest].configurations)
     library.assert_matches_eager(slice(None) if torch.cuda.is_available() else slice(0, 3, 2))
+
+
+def test_positions_from_the_caches_length_are_found_where_they_hardly_matter():
+    def count_from_cache(_, arguments, keywords):
+        start = cache.get_seq_length() if (cache := keywords.get(cache_argument(model))) is not None else 0
+        return arguments, keywords | {"position_ids": start + torch.arange(keywords["input_ids"].shape[1])[None]}
+
+    model, request = small("llama", num_hidden_layers=1), GenerateRequest(max_length=40)
+    model.model.layers[0].self_attn.q_proj.weight.mul_(2e-5)
+    assert not Fitting(model, request).decoder.cache
+    model.model.register_forward_pre_hook(count_from_cache, with_kwargs=True)
+    assert Fitting(model, request).decoder.cache
 
 
 def leaking(model):

@@ -129,11 +129,14 @@ class Fitting:
         return None
 
     def _reads_length(self, plain: Decoder, cached: Decoder) -> bool:
-        """Whether the cache's length matters late in a sequence, although it does not early on."""
+        """Whether the cache's length matters at all: late in a sequence, or too little to be told from rounding."""
+        positions = 0, 1, self.max_length - 1
         with contextlib.suppress(Exception):
-            last = self._tokens(1), [self.max_length - 1]
-            pools = (_Pools(self._model, each, self._source) for each in (plain, cached))
-            return not torch.allclose(*(each.step(*last) for each in pools), rtol=1e-5, atol=1e-6)  # type: ignore[call-arg]
+            logits = []
+            for decoder in (plain, cached):
+                pools = _Pools(self._model, decoder, self._source)
+                logits.append([pools.step(self._tokens(n + 1)[:, -1:], [at]) for n, at in enumerate(positions)])
+            return not torch.allclose(*map(torch.cat, logits), rtol=1e-6, atol=1e-7)  # type: ignore[call-arg]
         return False
 
     def _agrees(self, decoder: Decoder, tokens: Tensor, expected: Tensor, cuts: Sequence[int]) -> bool:
