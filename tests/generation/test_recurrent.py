@@ -1,8 +1,11 @@
 """Hybrids, whose recurrent layers keep a state for each sequence."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from buildtool import Error
 from buildtool.loader import GenerationError
@@ -10,6 +13,10 @@ from generation.models import generating, small, tokens
 from generation.test_requests import greedy
 from generation.test_sequences import assert_follows, with_cache_of
 
+pytestmark = pytest.mark.skipif(
+    "cache_position" in inspect.signature(transformers.BambaForCausalLM.forward).parameters,
+    reason="this transformers' recurrent layers branch on cache_position, and are refused",
+)
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 24, "mamba_d_state": 8, "mamba_chunk_size": 16, "attn_layer_indices": [1]}
 PROMPTS = [tokens(count, count) for count in (1, 31, 32, 33, 70, 5)]
 
