@@ -5,6 +5,8 @@ import torch
 import transformers
 from compiler.harness import assert_as_good_as_eager, assert_matches, capture, compiled, eager, in_eight_bits, perturbed
 
+from buildtool.compiler.tuning import _can_be_timed
+from buildtool.compiler.tuning.trials import Trial
 from buildtool.errors import Error
 from operators.checking import built, check, randint, randn
 
@@ -95,6 +97,9 @@ def test_routing_is_exact_and_checks_no_index(target, most):
     calls = [[randn(tokens, 70), randn(tokens, 5)] for tokens in (9, 1, 100)]
     library = check(routed, *calls, target=target, dynamic=[{0: "n"}] * 2, dims={"n": (1, most)}, exact=True)
     assert not library.program.flags
+    trials = [Trial(kernel, name, {"n": 9}, [], pytest.fail) for kernel, name in library.program.kernel_names.items()]
+    untimed = [trial.name for trial in trials if not _can_be_timed(trial)]
+    assert any("sort" in name for name in untimed) and len(untimed) < len(trials)
 
 
 def test_a_short_top_k_ranks_as_a_stable_sort_does(target):

@@ -8,6 +8,8 @@ from buildtool.compiler.backends.interface import Backend, Variant
 from buildtool.compiler.ir.index import product
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Choice, Configuration, Program, RowBuckets, Tuning
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import Load
 from buildtool.compiler.options import BuildEnvironment, TuneOptions
 from buildtool.compiler.tuning.candidates import Proposer
 from buildtool.compiler.tuning.measuring import Benchmarker
@@ -99,7 +101,8 @@ def _first_choices(trials: list[Trial], backend: Backend, proposer: Proposer) ->
 def _can_be_timed(trial: Trial) -> bool:
     body = trial.kernel.body
     # Made-up indices would repeat where the real ones are known to differ, and no two results would agree.
-    permutes = not body.is_scatter and any(store.index[0].buffers_read for store in body.stores)
+    places = find(Load, *(store.index[0] for store in body.stores))
+    permutes = not body.is_scatter and any(place.free_axes for place in places)
     if body.depends_on_data or permutes:
         return False
     counts = (parameter.elements for parameter in trial.kernel.parameters)
