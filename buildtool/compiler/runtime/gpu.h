@@ -81,6 +81,8 @@ bt_cu_result bt_start_kernel(const bt_gpu *gpu, const bt_launch *launch, bt_cu_s
 
 /* ---- gpu_model.c ---- */
 
+/* Host memory, which kernels reach at the host's own address for it. */
+buildtool_status bt_allocate_mapped(const bt_gpu *gpu, size_t bytes, void **data, buildtool_error *error);
 buildtool_status bt_allocate_on_gpu(const bt_gpu *gpu, size_t bytes, const char *purpose, char **data,
                                     buildtool_error *error);
 void bt_free_on_gpu(const bt_gpu *gpu, const char *data);

@@ -92,10 +92,9 @@ static buildtool_status attach(bt_queue *queue, buildtool_error *error) {
     BT_CU("create an event", create_event(&event, BT_CU_EVENT_DISABLE_TIMING));
     queue->handover = event;
 
-    /* Kernels reach this memory at the host's own address for it. */
     size_t flag_bytes = ((size_t)bt_the_program.check_count + 1) * sizeof *context->frame.flags;
     void *flags;
-    BT_CU("allocate pinned memory", allocate_pinned(&flags, flag_bytes, BT_CU_MEMHOSTALLOC_DEVICEMAP));
+    BT_TRY(bt_allocate_mapped(gpu, flag_bytes, &flags, error));
     context->frame.flags = memset(flags, 0, flag_bytes);
 
     /* The kernels' scratch lasts as long as the state does, so one block holds both. */

@@ -84,7 +84,7 @@ void bt_device_free(buildtool_model *model, void *data) {
     bt_leave_gpu(model->gpu, &caller, BUILDTOOL_OK);
 }
 
-static buildtool_status allocate_mapped(const bt_gpu *gpu, size_t bytes, void **data, buildtool_error *error) {
+buildtool_status bt_allocate_mapped(const bt_gpu *gpu, size_t bytes, void **data, buildtool_error *error) {
     BT_CU("allocate pinned memory", allocate_pinned(data, bytes, BT_CU_MEMHOSTALLOC_DEVICEMAP));
     return BUILDTOOL_OK;
 }
@@ -92,7 +92,7 @@ static buildtool_status allocate_mapped(const bt_gpu *gpu, size_t bytes, void **
 buildtool_status bt_device_allocate_mapped(buildtool_model *model, size_t bytes, void **data, buildtool_error *error) {
     bt_caller caller;
     BT_TRY(bt_enter_gpu(model->gpu, &caller, error));
-    return bt_leave_gpu(model->gpu, &caller, allocate_mapped(model->gpu, bytes, data, error));
+    return bt_leave_gpu(model->gpu, &caller, bt_allocate_mapped(model->gpu, bytes, data, error));
 }
 
 void bt_device_free_mapped(buildtool_model *model, void *data) {
