@@ -16,6 +16,7 @@ def replayed(call):
     call()
     with torch.cuda.graph(graph):
         call()
+    graph.call = call  # the graph holds only the addresses of the tensors that the call owns
     return graph.replay
 
 
