@@ -24,6 +24,7 @@ class CpuTarget:
     bf16_dot: bool = False
     vnni: bool = False  # VNNI
     amx: bool = False  # AMX, for both
+    signed_dot: bool = False  # Arm's SDOT
 
     device = "cpu"
 
@@ -65,6 +66,7 @@ _BF16 = (*_VNNI, "avx512_bf16")
 _BF16_FLAGS = (*_VNNI_FLAGS, "-mavx512bf16")
 _AMX = (*_BF16, "amx_tile", "amx_bf16", "amx_int8")
 _AMX_FLAGS = (*_BF16_FLAGS, "-mamx-tile", "-mamx-bf16", "-mamx-int8")
+_DOTPROD_FLAGS = ("-march=armv8.2-a+dotprod", "-DBT_NEON")
 
 # Each kind is listed from the least to the most capable.
 TARGETS: dict[str, Target] = {
@@ -77,6 +79,7 @@ TARGETS: dict[str, Target] = {
         CpuTarget("x86-64-v4-bf16", "x86_64", _BF16, _BF16_FLAGS, 16, 32, True, True),
         CpuTarget("x86-64-v4-amx", "x86_64", _AMX, _AMX_FLAGS, 16, 32, True, True, True),
         CpuTarget("aarch64", "aarch64", ("fp", "asimd"), ("-march=armv8-a", "-DBT_NEON"), 4, 32),
+        CpuTarget("aarch64-dotprod", "aarch64", ("fp", "asimd", "asimddp"), _DOTPROD_FLAGS, 4, 32, signed_dot=True),
         GpuTarget("gfx90a", 0, 64 * 1024, 104, 512),
         GpuTarget("gfx942", 0, 64 * 1024, 304, 1024, "float8_e4m3fnuz"),
         GpuTarget("sm_80", 80, 163 * 1024, 108, 1024),

@@ -12,9 +12,15 @@ def relative_error(found, expected):
 
 
 def gate_limit(package, precision=None):
-    """The error that the accuracy gate allows a package's one output."""
-    (output,) = manifest.read(find_package(package, precision))["accuracy"]["outputs"]
-    return output["limit"]
+    """The error that the accuracy gate allows a package's one output, with room for its quantisation."""
+    (output,) = manifest.read(folder := find_package(package, precision))["accuracy"]["outputs"]
+    return output["limit"] + room_for_quantisation(folder)
+
+
+def room_for_quantisation(folder):
+    """Half as much again as it moved eager in the build, since these are other inputs."""
+    costs = manifest.read(folder)["accuracy"].get("quantisation", {}).get("outputs", ())
+    return 1.5 * max((each["error"] for each in costs), default=0)
 
 
 def is_wrong(label, error, limit):

@@ -9,11 +9,16 @@ from pathlib import Path
 
 import models
 import torch
+from safetensors.torch import save_file
 
 import buildtool
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MIXED = {"bf16+int8": {"default": "bf16", "overrides": [{"type": "Linear", "use": "int8"}]}}
+CALIBRATED = {"int8-calibrated": "int8"} | {
+    f"bf16+{kind}-calibrated": {"default": "bf16", "overrides": [{"module": "*", "use": kind}]}
+    for kind in ("int8", "fp8")
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Buildtool:
     A dynamic build serves all of a model's rows. It is tuned for length 128 and batch 1, and on a GPU a large batch.
     """
 
-    precisions = (*DTYPES, "amp", "int8", *MIXED)
+    precisions = (*DTYPES, "amp", "int8", *MIXED, *CALIBRATED)
 
     def __init__(self, dynamic=False, autotune="default"):
         self.dynamic, self.autotune = dynamic, autotune
@@ -79,10 +84,14 @@ class Buildtool:
             "model": {"python": f"{models.__file__}:make", "args": {"name": row.model}},
             **({"dims": dims} if self.dynamic else {}),
             "inputs": inputs,
-            "precision": MIXED.get(row.precision, row.precision),
+            "precision": (MIXED | CALIBRATED).get(row.precision, row.precision),
             "target": row.target if row.device == "cuda" else {"arch": row.target, "threads": row.threads},
             "autotune": self.autotune,
         }
+        if row.precision in CALIBRATED:
+            drawn = models.inputs(row.model, min(row.batch, 4), row.length)
+            save_file(dict(zip(inputs, drawn, strict=True)), folder / "real.safetensors")
+            recipe["calibration"] = "real.safetensors"
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
         jobs = row.threads if row.device == "cuda" else None
         buildtool.build(folder / "recipe.yaml", output=folder / "dist", build_dir=folder / "build", jobs=jobs)

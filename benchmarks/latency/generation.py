@@ -1,4 +1,4 @@
-"""Times packages that generate text in bf16, beside a peer. A row is MODEL:SEQUENCES:CONTEXT.
+"""Times packages that generate text in bf16, beside a peer. A row is MODEL:SEQUENCES:CONTEXT[:WEIGHTS].
 
     python benchmarks/latency/generation.py llama-1b:1:128 llama-1b:32:512 --device cuda --torch-compile
     python benchmarks/latency/generation.py HuggingFaceTB/SmolLM2-360M:1:4000 --llama-cpp llama-bench model.gguf
@@ -10,7 +10,8 @@ A model is a hub id, or one of the shapes in language_models.py. The figures, in
     generate  a whole call for each new token, from a short prompt to twice the context, where that is up to 1,024
     prefill   a prompt as long as the context, for one sequence
 
-The step's logits are checked against eager in fp32, and may be three times as far from it as eager in bf16 is.
+The step's logits are checked against eager in fp32, and may be three times as far from it as eager in bf16 is. With
+WEIGHTS of int4 or int8, they may also be half as far again as the gate found that quantisation moves eager.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from pathlib import Path
 
 import language_models
 import torch
-from checking import is_wrong, relative_error
+from checking import is_wrong, relative_error, room_for_quantisation
 from timing import measure, print_kernels
 
 import buildtool
@@ -44,7 +45,7 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def build(name, options):
+def build(name, weights, options):
     """Returns where the model is, and its package."""
     folder, source = options.folder.resolve() / name.replace("/", "-"), name
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,13 +56,12 @@ def build(name, options):
         "model": {"huggingface": source},
         "generate": {"max_length": language_models.MAX_LENGTH, "max_sequences": MOST_SEQUENCES},
         "target": options.device,
-        "precision": "bf16",
+        "precision": {"default": "bf16"} | ({"weights": weights} if weights else {}),
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    buildtool.build(
-        folder / "recipe.yaml", settings=options.settings, output=folder / options.device, build_dir=folder / "build"
-    )
-    return source, folder / options.device / "model-0.1.0"
+    places = {"output": folder / f"{options.device}{weights}", "build_dir": folder / "build"}
+    (package,) = buildtool.build(folder / "recipe.yaml", settings=options.settings, **places).packages
+    return source, package.path
 
 
 def logits_of_a_step(model, tokens):
@@ -108,12 +108,13 @@ def time_ours(model, tokens, runs):
     return times
 
 
-def run_row(label, source, model, tokens, options):
+def run_row(label, source, model, tokens, room, options):
     """Returns whether a result is wrong."""
     device, context = options.device, tokens.shape[1]
     exact, peer = (language_models.load(source, dtype, device) for dtype in (torch.float32, torch.bfloat16))
     expected, sample = language_models.next_logits(exact, tokens), tokens[:1, :128]  # bf16 is very slow on some CPUs
     limit = 3 * relative_error(language_models.next_logits(peer, sample), language_models.next_logits(exact, sample))
+    limit += room
     errors = {"buildtool": relative_error(logits_of_a_step(model, tokens), expected)}
     entry, inputs = step_alone(model, tokens, device)
     calls = {"step": lambda: entry(**inputs)}
@@ -139,14 +140,14 @@ def run_row(label, source, model, tokens, options):
 @torch.no_grad()
 def main():
     options = parse_arguments()
-    rows = [(text, *text.split(":")) for text in options.rows]
-    built = {name: build(name, options) for name in dict.fromkeys(row[1] for row in rows)}
+    rows = [(text, *f"{text}:".split(":")[:4]) for text in options.rows]
+    built = {key: build(*key, options) for key in dict.fromkeys((row[1], row[4]) for row in rows)}
     failed = False
-    for label, name, sequences, context in [] if options.build_only else rows:
-        source, package = built[name]
+    for label, name, sequences, context, weights in [] if options.build_only else rows:
+        source, package = built[name, weights]
         model, generator = buildtool.load(package), torch.Generator().manual_seed(0)
         tokens = torch.randint(model.generation.vocabulary, (int(sequences), int(context)), generator=generator)
-        failed |= run_row(label, source, model, tokens, options)
+        failed |= run_row(label, source, model, tokens, room_for_quantisation(package), options)
     return failed
 
 

@@ -2,38 +2,53 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from timing import replayed
 from torch.nn import functional
 
-from buildtool.compiler.frontend.loading.weights import perturb
-
 _FIELDS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 SHAPES = {
+    "llama-8b": ((4096, 14336, 32, 32, 8), 128256),
     "llama-1b": ((2048, 8192, 16, 32, 8), 128256),
     "smollm2-135m": ((576, 1536, 30, 9, 3), 49152),
     "smollm2-360m": ((960, 2560, 32, 15, 5), 49152),
 }
 MAX_LENGTH = 8192
+_POOL, _IN_A_SHARD = 1 << 20, 36
 
 
-def save(name, folder):
-    """With seeded random weights, so that no hub is needed."""
+def save(name, folder, **changes):
+    """With seeded random weights, so that no hub is needed. It holds one shard at a time."""
     sizes, vocabulary = SHAPES[name]
-    shared = {"vocab_size": vocabulary, "max_position_embeddings": MAX_LENGTH, "tie_word_embeddings": True}
+    shared = {"vocab_size": vocabulary, "max_position_embeddings": MAX_LENGTH, "tie_word_embeddings": "8b" not in name}
+    config = transformers.LlamaConfig(**dict(zip(_FIELDS, sizes, strict=True)) | shared | changes, dtype="bfloat16")
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {key: value.shape for key, value in transformers.LlamaForCausalLM(config).named_parameters()}
     torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(**dict(zip(_FIELDS, sizes, strict=True)), **shared)
-        )
-    perturb(model.cpu().requires_grad_(False))
-    model.bfloat16().save_pretrained(folder)
+    pool = (0.02 * torch.randn(_POOL)).bfloat16()
+
+    def drawn(shape):
+        """Each row is a stretch of one pool, which is far quicker than drawing them all."""
+        if len(shape) == 1:
+            return (0.75 + torch.rand(shape) / 2).bfloat16()
+        return pool.unfold(0, shape[1], 1).index_select(0, torch.randperm(_POOL - shape[1])[: shape[0]])
+
+    shards = {key: f"model-{number // _IN_A_SHARD}.safetensors" for number, key in enumerate(shapes)}
+    for shard in dict.fromkeys(shards.values()):
+        save_file({key: drawn(shapes[key]) for key in shapes if shards[key] == shard}, Path(folder, shard))
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
 
 
 def load(source, dtype, device):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device).eval()
+    """It is widened on the device, which spares the host a copy."""
+    is_wide = dtype == torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto" if is_wide else dtype).to(device)
+    return (model.float() if is_wide else model).eval()
 
 
 def next_logits(model, tokens):

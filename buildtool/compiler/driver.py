@@ -11,7 +11,7 @@ from buildtool import archive
 from buildtool.compiler import passes, runtime, schedule
 from buildtool.compiler.backends import backend_for, foreign
 from buildtool.compiler.backends.host import arena_bytes, generation_limits, program_source, state_offsets
-from buildtool.compiler.constant_folding import add_fold_to_library, fold
+from buildtool.compiler.constant_folding import add_fold_to_library, fold, growth_of_archive
 from buildtool.compiler.ir import serialise
 from buildtool.compiler.ir.dump import Dump
 from buildtool.compiler.ir.graph import Function, Graph, Result
@@ -23,8 +23,12 @@ from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.lowering.rules import rules_for
 from buildtool.compiler.lowering.sampling import add_sampling
 from buildtool.compiler.options import BuildEnvironment, LowerOptions, TuneOptions
-from buildtool.compiler.passes.precision import assign_precision
+from buildtool.compiler.passes.grids import calibrated_layers, fix_input_scales, keep_quantised
+from buildtool.compiler.passes.precision import assign_precision, idle_quantisation
 from buildtool.compiler.passes.specialise import specialised
+from buildtool.compiler.passes.weight_only import planned_weights, quantise_weights
+from buildtool.compiler.precision import QUANTISED, Precision
+from buildtool.compiler.quantising import QuantisationPlan, write_scales
 from buildtool.compiler.runtime import header
 from buildtool.compiler.schedule.constants import Preparation
 from buildtool.compiler.schedule.stand_in_sizes import with_sizes_from_data
@@ -34,7 +38,7 @@ from buildtool.formats.aliases import released_name, with_released_keys
 from buildtool.formats.generation import DECODE, DECODE_ONE, PREFILL, SEQUENCES
 from buildtool.targets import TARGETS
 
-__all__ = ["Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower"]
+__all__ = ["Lowered", "archive_layout", "autotune", "describe", "fold", "header", "link", "lower", "write_scales"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     rules, after = rules_for(options.target), Dump(dump)
     for function in graph.functions:
         after("export", function)
-    functions = assign_precision(graph, options.precision).functions
+    graph = _with_small_weights(graph, options.precision)
+    functions = (fix_input_scales(graph) if options.precision.calibrated else graph).functions
     if graph.generation and rules.has_costly_launches:
         functions += _for_one_sequence(functions, graph)
     for function in functions:
@@ -82,6 +87,34 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     if options.folding == "load":
         return Lowered(replace(main, fold=prepare), None, watches)
     return Lowered(main, prepare, watches)
+
+
+@deep_recursion()
+def warnings(graph: Graph, lowered: Lowered, options: LowerOptions) -> list[str | None]:
+    precision, small = options.precision, quantisation_plan(graph, options.precision).parameters
+    idle = "precision.weights finds no linear layer or embedding whose weight is a parameter, so it changes nothing"
+    is_unused = precision.calibrated and "int4" not in precision.weight_kinds and not precision.used & set(QUANTISED)
+    unused = "calibration is not used, since the precision has no int8 or fp8 layers and no int4 weights"
+    growth = growth_of_archive(lowered.prepare) if lowered.prepare else None
+    notes = [idle * (bool(precision.weight_kinds) and not small), unused * is_unused]
+    return [idle_quantisation(graph, precision), *notes, growth]
+
+
+def _with_small_weights(graph: Graph, precision: Precision) -> Graph:
+    graph = assign_precision(graph, precision)
+    graph = replace(graph, functions=tuple(map(keep_quantised, graph.functions)))
+    return replace(graph, functions=quantise_weights(graph, precision))
+
+
+@deep_recursion()
+def quantisation_plan(graph: Graph, precision: Precision) -> QuantisationPlan:
+    """What `lower` will quantise with scales that come from outside."""
+    if not (precision.calibrated or precision.weight_kinds):
+        return QuantisationPlan()
+    layers = calibrated_layers(_with_small_weights(graph, precision)) if precision.calibrated else []
+    assigned = assign_precision(graph, precision)
+    kept = replace(assigned, functions=tuple(map(keep_quantised, assigned.functions)))
+    return QuantisationPlan(planned_weights(kept, precision), layers)
 
 
 def _for_one_sequence(functions: Sequence[Function], graph: Graph) -> tuple[Function, ...]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 if TYPE_CHECKING:
     from buildtool.compiler.ir.graph import FloatPrecision, Layer, Quantisation
 
     PrecisionName = FloatPrecision | Quantisation
+
+WeightSetting = Literal["int8", "int4", "keep"]
 
 QUANTISED = ("int8", "fp8")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -19,13 +21,14 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 @dataclass(frozen=True)
 class Override:
-    use: PrecisionName
+    use: PrecisionName | None = None
     type: str | None = None
     module: str | None = None
     min_in: int | None = None
     max_in: int | None = None
     min_out: int | None = None
     max_out: int | None = None
+    weights: WeightSetting | None = None
 
     def matches(self, layer: Layer) -> bool:
         # The dot lets `*.head` find a head at the top level too.
@@ -46,15 +49,27 @@ class Precision:
     default: PrecisionName = "fp32"
     output: str | None = None
     overrides: tuple[Override, ...] = ()
+    weights: WeightSetting = "keep"
+    calibrated: bool = False  # so that int8 and fp8 have fixed scales for their inputs, and cover convolutions
 
     @property
     def used(self) -> set[str]:
-        return {self.default, *(override.use for override in self.overrides)}
+        return {self.default, *(override.use for override in self.overrides if override.use)}
+
+    @property
+    def weight_kinds(self) -> set[WeightSetting]:
+        return {self.weights, *(override.weights or "keep" for override in self.overrides)} - {"keep"}
+
+    def without_outside_scales(self) -> Precision:
+        """What needs neither calibration nor a search."""
+        kept = (each for each in self.overrides if each.use and not (self.calibrated and each.use in QUANTISED))
+        return Precision(self.default, self.output, tuple(replace(each, weights=None) for each in kept))
 
     def settings(self) -> dict[str, object]:
         """Under the recipe's own names."""
         overrides = [str(override) for override in self.overrides] or None
-        return {"precision": self.default, "precision.output": self.output, "precision.overrides": overrides}
+        settings = {"precision": self.default, "precision.output": self.output, "precision.overrides": overrides}
+        return settings | {"precision.weights": None if self.weights == "keep" else self.weights}
 
 
 class Assignment:
@@ -69,9 +84,14 @@ class Assignment:
 
     def of(self, module: str) -> tuple[FloatPrecision, Quantisation]:
         """How the module's floats are stored and multiplied; and how its linear layers are quantised, if they are."""
-        chosen = [self._precision.default, *(override.use for override in self.overrides(module))]
+        chosen = [self._precision.default, *(override.use for override in self.overrides(module) if override.use)]
         floats = next((each for each in reversed(chosen) if each not in QUANTISED), "fp32")
         return cast("FloatPrecision", floats), cast("Quantisation", chosen[-1] if chosen[-1] in QUANTISED else "")
+
+    def weights_of(self, module: str) -> tuple[WeightSetting, bool]:
+        """How the module's weights are stored, and whether an override says so."""
+        chosen = [override.weights for override in self.overrides(module) if override.weights]
+        return chosen[-1] if chosen else self._precision.weights, bool(chosen)
 
 
 def _enclosing(module: str) -> Iterator[str]:

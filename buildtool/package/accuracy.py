@@ -13,6 +13,7 @@ from buildtool.targets import CpuTarget, Target
 FLOOR = 1e-4
 TIMES_EAGER = 3
 WORTH_A_WARNING = 0.1
+_WORRYING_DIVERGENCE = 0.25  # a little more than plain 4-bit rounding costs the smallest models
 TOO_WIDE = 0.5  # zeros have an error of 1
 # The worst of many errors is noisier than the pooled error. For each kind: the multiple of eager's worst, and that of
 # the limit on a typical row, of which the larger is allowed.
@@ -139,6 +140,14 @@ def error_text(error: float | None) -> str:
     return "-" if error is None else f"{error:.2e}"
 
 
+def cost_text(quantisation: dict[str, Any]) -> str:
+    if "kl_divergence" in quantisation:
+        return "a KL divergence of {kl_divergence:.2g}, and a top-1 agreement of {top1_agreement:.0%}".format(
+            **quantisation
+        )
+    return ", ".join(f"an error of {error_text(x['error'])} in {output_name(x)}" for x in quantisation["outputs"])
+
+
 def explain_failure(accuracy: dict[str, Any], precision: str, drift: str | None = None) -> str:
     failed = [record for record in accuracy["outputs"] if any(_faults(record))]
     lines = [f"{output_name(record)}: {fault}" for record in failed for fault in _faults(record)]
@@ -158,6 +167,14 @@ def explain_failure(accuracy: dict[str, Any], precision: str, drift: str | None 
 def warnings(accuracy: dict[str, Any], precision: str) -> Iterator[str]:
     if unchecked := accuracy.get("unchecked"):
         yield f"not verified, because these were not checked: {_some(unchecked)}"
+    moved = [x for x in accuracy.get("quantisation", {}).get("outputs", ()) if x["entry"] != GENERATE]
+    for record in [x for x in moved if x["error"] is None or x["error"] > WORTH_A_WARNING][:_MOST_WARNINGS]:
+        yield (
+            f"{output_name(record)} is off by {error_text(record['error'])} through quantisation; "
+            "check its quality on real data, or use a higher precision"
+        )
+    if accuracy.get("quantisation", {}).get("kl_divergence", 0) > _WORRYING_DIVERGENCE:
+        yield f"quantisation has {cost_text(accuracy['quantisation'])}; check the quality of the text"
     poor = [each for each in accuracy["outputs"] if max(each["error"], each["eager_error"] or 0) > WORTH_A_WARNING]
     for record in poor[:_MOST_WARNINGS]:
         yield (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from buildtool.package.accuracy import cost_text
 from buildtool.package.manifest import settings_text, tensor_text
 
 _GENERATES = "up to {max_length} tokens in a sequence, and {max_sequences} sequences in a step"
@@ -24,6 +25,7 @@ def facts(manifest: dict[str, Any]) -> list[tuple[str, str]]:
         ("requires", ", ".join(requirements)),
         ("tuning", "timed on the target" if manifest["tuning"]["timed"] else "not timed: the cost model's choices"),
         ("verified", ("yes" if accuracy["verified"] else "no") + note),
+        *([("quantisation", cost_text(accuracy["quantisation"]))] if "quantisation" in accuracy else []),
         ("built with", ", ".join(_tool(*item) for item in manifest["built_with"].items())),
     ]
 

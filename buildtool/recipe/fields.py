@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Literal, get_args
 
 from buildtool.compiler.frontend.loading.locations import timm_folder
 from buildtool.compiler.frontend.request import (
+    CalibrationData,
     EntryRequest,
     ExportRequest,
     GenerateRequest,
@@ -25,7 +27,7 @@ from buildtool.formats.schema import PackageFormat
 from buildtool.recipe.passes import chosen_passes
 from buildtool.recipe.settings import export_settings
 from buildtool.recipe.shapes import parse_extent
-from buildtool.recipe.tree import Node
+from buildtool.recipe.tree import KeyPath, Node
 
 AutotuneEffort = Literal["off", "default", "exhaustive"]
 
@@ -54,6 +56,7 @@ class Recipe:
     labels: dict[Path, str]  # each path that the recipe names, spelt so that it holds in another checkout
     tune: dict[str, tuple[int, ...]]
     precision: Precision
+    calibration: CalibrationData | None
     disabled_passes: frozenset[str]
     folding: Folding
     target: str  # may still be `cpu` or `cuda`
@@ -74,7 +77,16 @@ class Recipe:
 
     def lowering_settings(self) -> dict[str, Any]:
         disabled, folding = sorted(self.disabled_passes) or None, self.folding if self.folding != "build" else None
-        return self.precision.settings() | {"passes.disable": disabled, "constant_folding": folding}
+        settings = {
+            "passes.disable": disabled,
+            "constant_folding": folding,
+            "calibrated": bool(self.calibration) or None,
+        }
+        return self.precision.settings() | settings
+
+    def calibration_settings(self) -> dict[str, Any]:
+        data = self.calibration
+        return {"calibration": data and [f"{self.labels[file]}:{data.function}".rstrip(":") for file in data.files]}
 
 
 def path_of(node: Node, text: str | None = None) -> Path:
@@ -117,7 +129,7 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         generate,
     )
     target, verify, package, autotune = (fields.get(key, {}) for key in ("target", "verify", "package", "autotune"))
-    precision = _precision(fields.get("precision", {}))
+    precision = _precision(fields.get("precision", {}), "calibration" in fields)
     return Recipe(
         file=file,
         coordinates=coordinates,
@@ -132,6 +144,7 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         labels=labels,
         tune={name: tuple(sorted(set(dim["tune"]))) for name, dim in dims.items() if "tune" in dim},
         precision=precision,
+        calibration=_calibration(tree, locate),
         disabled_passes=frozenset(passes.disabled),
         folding=fields.get("constant_folding", "build"),
         target=target.get("arch", "cpu"),
@@ -148,9 +161,25 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
     )
 
 
-def _precision(fields: dict[str, Any]) -> Precision:
+def calibration_files(tree: Node) -> list[tuple[KeyPath, Node, str]]:
+    """Each with its path as written, which leaves out the name of a function."""
+    single = [(path, node) for path, node in tree.matching("calibration") if isinstance(node.value, str)]
+    nodes = single or list(tree.matching("calibration.*"))
+    return [(path, node, re.sub(r"(?<=\.py):[\w.]+$", "", str(node.value))) for path, node in nodes]
+
+
+def _calibration(tree: Node, locate: Any) -> CalibrationData | None:
+    if not (named := calibration_files(tree)):
+        return None
+    function = named[0][1].value.removeprefix(named[0][2]).lstrip(":")
+    return CalibrationData(tuple(locate(node, text) for _, node, text in named), function)
+
+
+def _precision(fields: dict[str, Any], calibrated: bool) -> Precision:
     overrides = tuple(Override(**override) for override in fields.get("overrides", ()))
-    return Precision(fields.get("default", "fp32"), fields.get("output"), overrides)
+    return Precision(
+        fields.get("default", "fp32"), fields.get("output"), overrides, fields.get("weights", "keep"), calibrated
+    )
 
 
 def _search(fields: dict[str, Any]) -> Search:

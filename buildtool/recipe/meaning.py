@@ -13,7 +13,7 @@ from typing import Any
 from buildtool.compiler.frontend.loading.locations import TIMM_PREFIXES, split_timm_name
 from buildtool.formats.generation import DIMS, GENERATE, STEPS
 from buildtool.messages import shown, suggestion
-from buildtool.recipe.fields import SOURCE_KINDS, is_local_model, path_of
+from buildtool.recipe.fields import SOURCE_KINDS, calibration_files, is_local_model, path_of
 from buildtool.recipe.passes import is_own_pass, unknown_passes
 from buildtool.recipe.shapes import parse_extent
 from buildtool.recipe.tree import KeyPath, Mistake, Node, dotted
@@ -53,6 +53,7 @@ def semantic_mistakes(tree: Node, unreliable: Iterable[KeyPath]) -> list[Mistake
     checker.check_entries()
     checker.check_generation()
     checker.check_precision()
+    checker.check_quantisation()
     checker.check_passes()
     checker.check_settings()
     return checker.mistakes
@@ -281,10 +282,23 @@ class _Checker:
             if reason := target and why_not_quantised(node.value, target):
                 self.report(path, reason)
         for path, node in self.each("precision.overrides.*"):
-            if node.value.keys() == {"use"}:
+            if not node.value.keys() & {"use", "weights"}:
+                self.report(path, "'use' is missing; say what it changes, with use or weights")
+            elif node.value.keys() <= {"use", "weights"}:
                 self.report(path, "say where it applies, with type, module or a bound such as min_in")
         if self.tree.find("model", "exported") and self.get("precision", "overrides"):
             self.report(("precision", "overrides"), "a .pt2 file has no modules to match; name the model's source")
+
+    def check_quantisation(self) -> None:
+        weights = self.each("precision.weights") + self.each("precision.overrides.*.weights")
+        for path, node in weights if self.tree.find("gradients") else ():
+            if node.value != "keep":
+                self.report(path, "weights that are rounded have no gradients; remove this or 'gradients'")
+        if not self.get("calibration"):
+            return
+        for path, node, text in calibration_files(self.tree):
+            if self.get(*path):
+                self.require_file(path, path_of(node, text))
 
     def check_passes(self) -> None:
         lists = ("passes.add.*", "passes.disable.*", "passes.presets.*.add.*", "passes.presets.*.disable.*")

@@ -30,6 +30,7 @@ from buildtool.tasks.stages.constant_fold import plan_constant_fold
 from buildtool.tasks.stages.export import plan_export
 from buildtool.tasks.stages.lower import plan_lower
 from buildtool.tasks.stages.package import PackagePlan, paths_once_published, plan_package, published_paths
+from buildtool.tasks.stages.quantise import plan_quantise
 from buildtool.tasks.stages.release_wheel import plan_release_wheels, release_wheel_of
 
 PathLike = str | os.PathLike[str]
@@ -173,8 +174,9 @@ def _plan(
             )
             export = plan_export(planner)
             lower = plan_lower(planner, export)
-            tune, fold = plan_autotune(planner, export, lower), plan_constant_fold(planner, export, lower)
-            plan = plan_package(planner, export, lower, tune, fold)
+            tune, quantise = plan_autotune(planner, export, lower), plan_quantise(planner, export)
+            fold = plan_constant_fold(planner, export, lower, quantise)
+            plan = plan_package(planner, export, lower, tune, quantise, fold)
             if lock:
                 locking.require_same_sources(lock, plan, runner.digests)
             plans.append(plan)

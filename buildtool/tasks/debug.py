@@ -57,6 +57,9 @@ def debug(recipe: Recipe, options: DebugOptions, build_dir: Path, say: Callable[
         obstacles.insert(0, "the debugger drives only CPUs and NVIDIA GPUs")
     if obstacle := next(filter(None, obstacles), None):
         raise Error(f"cannot debug {target.name} here: {obstacle}")
+    if recipe.precision.weight_kinds or recipe.calibration:
+        say("warning: debug leaves out precision.weights and calibration")
+        recipe = replace(recipe, precision=recipe.precision.without_outside_scales())
     folder = folders.recipe_folder(build_dir, recipe.name, recipe.file) / "debug"
     running: list[str] = []
 
@@ -113,6 +116,7 @@ def _step(job: Job, recipe: Recipe, lowering: LowerOptions, options: DebugOption
     from buildtool import archive
     from buildtool.compiler import driver
     from buildtool.compiler.debugging import Expectation, Stepper
+    from buildtool.compiler.raw_weights import RawWeights
     from buildtool.formats.tensor_files import read_tensors
     from buildtool.package.running import as_inputs
 
@@ -122,7 +126,7 @@ def _step(job: Job, recipe: Recipe, lowering: LowerOptions, options: DebugOption
     tune = TuneOptions(tuning_points(dims, recipe.tune), recipe.autotune != "off", recipe.threads, recipe.search)
     library, weights = folder / "library.so", folder / "archive.safetensors"
     with archive.create(weights, layout) as packed:
-        driver.fold(lowered.prepare, archive.read(folder / "weights.safetensors"), packed, build_env)
+        driver.fold(lowered.prepare, RawWeights(folder / "weights.safetensors"), packed, build_env)
     identity = {"name": "debugged", "version": recipe.version, "threads": recipe.threads}
     tuning = driver.autotune(main, tune, build_env)
     driver.link(main, tuning, layout, **identity, destination=library, build_env=build_env, debug=folder / "code")  # type: ignore[arg-type]

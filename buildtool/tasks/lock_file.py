@@ -37,6 +37,7 @@ class LockedPackage:
     tuning: str
     code_commits: dict[str, str] = field(default_factory=dict)  # of remote code, by repository
     environment: dict[str, str | None] | None = None  # hashes; the first release recorded none
+    calibration: str | None = None  # its statistics, so that other machines quantise alike
 
     def verdict(self) -> str:
         return digest_of([self.outputs, self.accuracy])[:12]

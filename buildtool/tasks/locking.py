@@ -17,6 +17,7 @@ from buildtool.tasks.lock_file import LockedPackage, refuse_drift
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.reads.findings import Finding
 from buildtool.tasks.stages.package import LOCKED_OUTPUTS, PackagePlan, tools_of_package
+from buildtool.tasks.stages.quantise import STATISTICS
 
 _SYSTEM = ("/etc/", "/usr/")
 
@@ -52,6 +53,7 @@ def record(plan: PackagePlan) -> LockedPackage:
     found = {label: digest for label, digest in found.items() if not _is_of_machine(label, plan.export)}
     if Finding.ENVIRONMENT in export.found:  # the model read them all
         variables = {}
+    statistics = plan.quantise and plan.quantise.inputs.get(f"calibrate:{STATISTICS}")
     published = manifest.read(plan.publish.folder)
     return LockedPackage(
         name=recipe.name,
@@ -68,6 +70,7 @@ def record(plan: PackagePlan) -> LockedPackage:
         accuracy=published["accuracy"],
         tuning=(plan.autotune.folder / "tuning.json").read_text(encoding="utf-8"),
         environment=variables,
+        calibration=statistics.read_text() if statistics else None,
     )
 
 
@@ -97,6 +100,7 @@ def _settings(planner: Planner) -> dict[str, Any]:
         **{f"dims.{name}.tune": sizes for name, sizes in recipe.tune.items()},
         "version": recipe.version,
         **recipe.lowering_settings(),
+        **recipe.calibration_settings(),
         "target.threads": recipe.threads,
         "autotune": recipe.autotune,
         "package.alignment": recipe.alignment,

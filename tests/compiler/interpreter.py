@@ -90,6 +90,14 @@ def device_functions():
     return device
 
 
+@functools.cache
+def weight_only_functions():
+    """Its inline PTX and its bfloat16 arithmetic run only on a GPU, so the portable decoding stands in."""
+    module = load_module("weight_only_for_the_interpreter", os.path.join(gpu.__path__[0], "device", "weight_only.py"))
+    vars(module).update(bt=device_functions(), decode_in_halves=module.decode)
+    return module
+
+
 def load_module(name, path):
     import triton
 
@@ -109,7 +117,7 @@ def interpreted(path, name):
 
         return simulated(path, name, device_functions())
     module = load_module(name, path)
-    module.bt = device_functions()
+    module.bt, module.wo = device_functions(), weight_only_functions()
     return getattr(module, name)
 
 

@@ -16,12 +16,16 @@ from compiler.harness import as_precision, on_some_device
 
 from buildtool import archive, host, loader
 from buildtool.compiler import driver
+from buildtool.compiler.frontend.eager.calibration import calibrate
 from buildtool.compiler.frontend.eager.completion import completed
 from buildtool.compiler.frontend.eager.coverage import Plan, planned_cases
+from buildtool.compiler.frontend.eager.shipped import Shipped, rounds_blocks
 from buildtool.compiler.frontend.export import export_model
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest, ModelSource, Rewrite
 from buildtool.compiler.options import BuildEnvironment, Dim, LowerOptions, TensorInput, TuneOptions
-from buildtool.compiler.precision import Precision
+from buildtool.compiler.precision import QUANTISED, Precision
+from buildtool.compiler.quantising.statistics import Statistics
+from buildtool.compiler.raw_weights import RawWeights
 from buildtool.package import accuracy
 from buildtool.package.running import errors_of
 from buildtool.recipe.shapes import parse_extent
@@ -66,6 +70,7 @@ class Compiled:
     program: object
     tuning: object
     precision: Precision
+    shipped: Shipped
     _completed: dict = field(default_factory=dict)
 
     @property
@@ -86,7 +91,7 @@ class Compiled:
             plan = planned_cases(self.request, references.cases, self.program, self.tuning, effort)
             model = copy.deepcopy(self.module)
             self._completed[key] = completed(
-                model, self.request, references, plan if is_native else Plan(), precision, _quiet
+                model, self.request, references, plan if is_native else Plan(), precision, _quiet, self.shipped
             )
         return self._completed[key]
 
@@ -122,18 +127,26 @@ def compile_module(
     disabled_passes=(),
     timed=False,
     tune=None,
+    calibration=None,
     **exporting,
 ):
     request = export_module(module, folder, inputs, dims, outputs, **exporting)
     build_env = BuildEnvironment(usable_cache(folder, print))
     options = LowerOptions(host.resolve_target(target), as_precision(precision), frozenset(disabled_passes))
-    lowered = driver.lower(read_ir(folder / "graph.json"), options)
+    graph = read_ir(folder / "graph.json")
+    lowered, plan = driver.lower(graph, options), driver.quantisation_plan(graph, options.precision)
+    seen, files = Statistics(), (folder / "weights.safetensors", folder / "scales.safetensors")
+    if plan.parameters or plan.layers:
+        seen = calibrate(module, request, plan, calibration, graph.generation, _quiet)
+    driver.write_scales(files[1], plan, RawWeights(files[0]), seen, build_env)
+    rounds_layers = bool(options.precision.used & set(QUANTISED))
+    shipped = Shipped(plan, RawWeights(files[1]), rounds_layers, rounds_blocks(lowered.main), graph.generation)
     dims = [Dim(**fields) for fields in json.loads((folder / "dims.json").read_text())]
     points = tuning_points(dims, (tune or {}) | (generation_sizes(dims) if request.generate else {}))
     tuning = driver.autotune(lowered.main, TuneOptions(points, timed), build_env)
     layout = driver.archive_layout(lowered.main, 16384)
     with archive.create(folder / "archive.safetensors", layout) as packed:
-        driver.fold(lowered.prepare, archive.read(folder / "weights.safetensors"), packed, build_env)
+        driver.fold(lowered.prepare, RawWeights(*files), packed, build_env)
     identity = {"name": "test", "version": "1.0.0", "threads": None}
     driver.link(lowered.main, tuning, layout, **identity, destination=folder / "library.so", build_env=build_env)
-    return Compiled(module, request, folder, lowered.main, tuning, options.precision)
+    return Compiled(module, request, folder, lowered.main, tuning, options.precision, shipped)

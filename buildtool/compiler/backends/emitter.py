@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from buildtool.compiler.ir.index import Axis
 from buildtool.compiler.ir.term import Term
 from buildtool.compiler.ir.value import Value
+from buildtool.compiler.ir.weight_formats import Dequantised
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Emitter:
         """The name of a variable, or a literal, that holds the value."""
         with self.hoisted(value) as scope:
             if value not in scope.names:
-                scope.names[value] = self.define(value)
+                scope.names[value] = self.value(value.plain) if isinstance(value, Dequantised) else self.define(value)
             return scope.names[value]
 
     @contextmanager

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
-from buildtool import archive
 from buildtool.compiler.frontend.capture.entries import exported_entries
 from buildtool.compiler.frontend.eager.cases import STORED_VALUES, reference_cases, with_results
 from buildtool.compiler.frontend.eager.model import EagerModel, checked_entries
 from buildtool.compiler.frontend.eager.ties import StableOrder, may_meet_ties
 from buildtool.compiler.frontend.loading.weights import require_no_nan
+from buildtool.compiler.frontend.raw_weight_files import write_weights
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.compiler.frontend.translation.origins import layers_of
 from buildtool.compiler.frontend.translation.translate import ExportedEntry, translate
@@ -77,15 +77,3 @@ def _with_sizes_from_data(case: Case, graph: Graph) -> Case:
         if any(symbol.from_data for extent in result.formula.shape for symbol in extent.symbols)
     }
     return replace(case, outputs={**case.outputs, **marked})
-
-
-def write_weights(path: Path, graph: Graph, weights: Mapping[str, torch.Tensor]) -> None:
-    weights = {name: value for name, value in weights.items() if name not in graph.zeroed}
-    specs = [
-        archive.TensorSpec(name, str(value.dtype).removeprefix("torch."), tuple(value.shape))
-        for name, value in weights.items()
-    ]
-    with archive.create(path, archive.plan_layout(specs)) as places:
-        for name, value in weights.items():
-            if value.numel():
-                places[name][:] = value.detach().contiguous().reshape(-1).view(torch.uint8).numpy()

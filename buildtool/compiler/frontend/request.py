@@ -71,6 +71,12 @@ class GenerateRequest:
 
 
 @dataclass(frozen=True)
+class CalibrationData:
+    files: tuple[Path, ...]  # of tensors; or the one that defines `function`
+    function: str = ""
+
+
+@dataclass(frozen=True)
 class ExportRequest:
     source: ModelSource
     dims: tuple[Dim, ...]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from traceback import FrameSummary
@@ -43,6 +45,7 @@ __all__ = [
     "without_dispatch_modes",
 ]
 
+_META = torch.library.Library("aten", "IMPL", "Meta")
 assert_async = torch._assert_async
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
@@ -67,6 +70,34 @@ def custom_op_body(op: Any) -> Any:
     """The function that `torch.library.custom_op` was given, if the operator was defined that way."""
     definition = OPDEFS.get(op._schema.name)
     return definition and definition._init_fn
+
+
+def register_quantised_operators() -> Any:
+    """Those of PT2E, which a saved program needs before it can be read."""
+    return importlib.import_module("torch.ao.quantization.fx._decomposed")
+
+
+@functools.cache
+def make_fake_quantisation_traceable() -> None:
+    """Two of its operators have no fake kernel."""
+    for name in (
+        "fake_quantize_per_channel_affine_cachemask",
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    ):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+            _META.impl(name, lambda x, *_: (torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)))
+
+
+def quantised_operator_body(overload: str) -> Callable[..., Any]:
+    """The Python function that is such an operator's only kernel."""
+    name = overload.removesuffix(".default").replace(".", "_")
+    return lambda *arguments, **keywords: getattr(register_quantised_operators(), name)(*arguments, **keywords)
+
+
+@functools.cache
+def has_amx() -> bool:
+    """Whether torch multiplies bfloat16 on it."""
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_init_amx", bool)())
 
 
 def is_triton_op(body: Any) -> bool:
@@ -100,6 +131,11 @@ def without_stack_traces() -> Any:
 
 
 # ---- tensors and autograd ----
+
+
+def wrapper_tensor(kind: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """A tensor of that subclass on the CPU, with another's sizes and strides and no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -5,14 +5,15 @@ Views are not nodes. They are the indices with which a formula loads from the no
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from buildtool.compiler.ir.index import Axis, Index, Shape, Symbol
 from buildtool.compiler.ir.term import Mapper, Term
-from buildtool.compiler.ir.value import Const, Formula, Value, axes_of, load
+from buildtool.compiler.ir.value import TRUE, Const, Formula, Load, Value, axes_of, load
+from buildtool.compiler.ir.weight_formats import WeightFormat
 
 GENERATOR = "random state"  # two int64: a context's seed, and how many of its calls have drawn numbers
 PAGE = 32  # tokens in a page of the KV cache; AMX takes that many keys in a step
@@ -182,6 +183,37 @@ class Linear(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Dequantise(Operation):
+    """A weight [..., N, K] that is never stored whole. `steps` are unsigned, and the others are [..., N, groups].
+
+    `rounds_inputs` says when a CPU may round what it multiplies to 8 bits, by block.
+    """
+
+    steps: Formula
+    scales: Formula
+    zeros: Formula | None
+    format: WeightFormat
+    rounds_inputs: Literal["never", "in 16 bits", "always"]
+
+
+def dequantised_rows(weight: Formula, known: Mapping[str, Dequantise]) -> Dequantise | None:
+    """What `weight` reads, if that is whole rows of one of the `known` nodes."""
+    element, depth = weight.value, weight.axes[-1]
+    if not isinstance(element, Load) or element.buffer not in known or element.guard is not TRUE:
+        return None
+    whole, (*rows, last) = known[element.buffer], element.index
+    is_whole_row = last is depth.index and depth.extent is whole.steps.shape[-1]
+    if not is_whole_row or weight.symbols or any(depth in at.free_axes or at.buffers_read for at in rows):
+        return None
+
+    def restricted(part: Formula) -> Formula:
+        along = Axis(depth.name, part.shape[-1])
+        return Formula((*weight.axes[:-1], along), part(*rows, along))
+
+    return whole.map(lambda part: restricted(part) if isinstance(part, Formula) else part)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
 class MatMul(Operation):
     """`left` [..., M, K] times `right` [..., K, N], with equal leading dimensions."""
 
@@ -282,7 +314,7 @@ class Node:
     origin: Origin = Origin()
     keeps_precision: bool = False  # a statistic, which 16 bits would spoil and which is small anyway
     precision: FloatPrecision = "fp32"
-    quantised: Quantisation = ""  # only a linear layer can be
+    quantised: Quantisation = ""  # only a linear layer can be, or a convolution with calibrated inputs
 
     @property
     def formula(self) -> Formula:

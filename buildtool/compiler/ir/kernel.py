@@ -12,6 +12,7 @@ from buildtool.compiler.ir.graph import AttentionVariant, Combine
 from buildtool.compiler.ir.index import ZERO, Axis, Index, Shape, Symbol, maximum, minimum, product, total
 from buildtool.compiler.ir.term import T, Term, find, rewrite
 from buildtool.compiler.ir.value import PAIR_SLOTS, Load, Reduce, Slot, SlotName, Value, apply, cast, inside, where
+from buildtool.compiler.ir.weight_formats import Dequantised
 
 Arithmetic = Literal["float32", "tf32", "bfloat16", "float16", "int8", "fp8"]  # how a matmul multiplies
 
@@ -122,7 +123,8 @@ class Gemm(Body):
 
     The stores are its epilogue. `row`, `column` and `depth` are BLAS's M, N and K, and `tap` is a place in the window.
     `left` depends on (group, row, tap, depth), is contiguous along `depth`, and has a guard that ignores `depth`.
-    `right` depends on (group, column, tap, depth), in the layout that the target wants.
+    `right` depends on (group, column, tap, depth), in the layout that the target wants. Where it is dequantised,
+    `left` holds floats, and an `arithmetic` of int8 says that the kernel rounds them by block.
     """
 
     group: Axis
@@ -131,7 +133,7 @@ class Gemm(Body):
     tap: Axis
     depth: Axis
     left: Load
-    right: Load
+    right: Load | Dequantised
     arithmetic: Arithmetic
     stores: tuple[Store, ...]
     is_tiled = True
@@ -142,7 +144,12 @@ class Gemm(Body):
 
     @property
     def operands(self) -> tuple[Load, ...]:
-        return self.left, self.right
+        return self.left, *(self.right.loads if isinstance(self.right, Dequantised) else [self.right])
+
+    @property
+    def stored_right(self) -> Load:
+        """The right operand, or the words that hold it."""
+        return self.operands[1]
 
     @property
     def operand_layouts(self) -> tuple[OperandLayout, ...]:

@@ -17,6 +17,7 @@ from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
 from buildtool.compiler.ir.program import Buffer, Enter, EntryPoint, Launch, Leave, Program, Step
 from buildtool.compiler.ir.term import Term, deep_recursion, walk
 from buildtool.compiler.ir.value import TRUE, Apply, Const, Formula, FromIndex, Load, NonNegative, Reduce, Slot, Value
+from buildtool.compiler.ir.weight_formats import Dequantised
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "shift_left": "<<", "shift_right": ">>"}
@@ -95,6 +96,8 @@ class _Expressions:
                 return f"({self(left)} {_INFIX[op]} {self(right)})"
             case Apply(op, arguments, dtype):
                 return f"{ {'cast': dtype, 'reinterpret': f'bitcast_{dtype}'}.get(op, op) }({self._each(arguments)})"
+            case Dequantised():
+                return f"dequantise_{term.format.kind}({self._each((term.word, term.shift, *term.loads[1:]))})"
             case Reduce(op, axes, body):
                 return f"{_REDUCTIONS.get(op, op)}({_bare(self(body))} for {_loops(axes)})"
             case Formula(axes, Load(buffer, _, index, guard)) if (guard, *index) == (TRUE, *map(as_index, axes)):

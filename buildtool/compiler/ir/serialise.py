@@ -7,12 +7,12 @@ import json
 import math
 from typing import Any
 
-from buildtool.compiler.ir import graph, index, kernel, program, value
+from buildtool.compiler.ir import graph, grids, index, kernel, program, value, weight_formats
 from buildtool.compiler.ir.term import deep_recursion
 
 _CLASSES = {
     name: member
-    for module in (index, value, graph, kernel, program)
+    for module in (index, value, weight_formats, grids, graph, kernel, program)
     for name, member in vars(module).items()
     if isinstance(member, type) and dataclasses.is_dataclass(member)
 }

@@ -98,7 +98,7 @@ def _verify_kernel(kernel: Kernel, name: str, has_panels: bool) -> None:
         require(_is_contiguous(operand, contiguous), f"{name} needs {operand.buffer} contiguous")
         require(contiguous not in operand.guard.free_axes, f"{name} cannot guard along {contiguous.name}")
         require(not strided or operand.index[0].stride(strided), f"{name} needs even strides in {operand.buffer}")
-    if has_panels and isinstance(body, Gemm):
+    if has_panels and isinstance(body, Gemm) and isinstance(body.right, Load):
         require(_is_in_panels(kernel, body, elements[body.right.buffer]), f"{name} needs its right operand in panels")
 
 
@@ -111,7 +111,8 @@ def _is_in_panels(kernel: Kernel, body: Gemm, elements: Index) -> bool:
     )
     extents = matrices, body.column.extent, body.tap.extent
     shape = panels.shape(*extents, elements // maximum(product(panels.shape(*extents, ONE)), 1))
-    return body.right.index[0] is flatten(panels.packed(matrix, *(axis.index for axis in axes)), dense_strides(shape))
+    place = panels.packed(matrix, *(axis.index for axis in axes))
+    return body.stored_right.index[0] is flatten(place, dense_strides(shape))
 
 
 def _is_contiguous(operand: Load, axis: Axis) -> bool:

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from buildtool.compiler.ir import graph
-from buildtool.compiler.ir.graph import Function, Node, Origin
+from buildtool.compiler.ir.graph import Function, Node, Origin, Result
+from buildtool.compiler.ir.grids import OnGrid, as_arithmetic
 from buildtool.compiler.ir.loop_program import LoopProgram
 from buildtool.compiler.ir.program import Enter, Leave, Port
-from buildtool.compiler.lowering import attention, control, convolution, experts, loops, matmul, paged_attention
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.lowering import (
+    attention,
+    control,
+    convolution,
+    experts,
+    loops,
+    matmul,
+    paged_attention,
+    weight_only,
+)
 from buildtool.compiler.lowering.context import Context
+from buildtool.compiler.lowering.fixed_scales import has_fixed_scales, lower_with_fixed_scales
 from buildtool.compiler.options import LowerOptions
 from buildtool.compiler.passes.editing import constant_nodes
 from buildtool.compiler.passes.precision import storage_dtypes
@@ -20,7 +33,7 @@ def _lower_region(context: Context, node: Node, region: graph.Region) -> None:
     context.program.host_step(Enter(region.condition))
     with context.region():
         _lower_nodes(context, region.nodes)
-        control.assign(context, region.assignments)
+        control.assign(context, _decoded(context, region.assignments))
     context.program.host_step(Leave(region.condition, region.repeats))
 
 
@@ -37,6 +50,7 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Variable: control.lower_variable,
     graph.Region: _lower_region,
     graph.Softmax: loops.lower_softmax,
+    graph.Dequantise: weight_only.lower_dequantise,
     graph.Linear: matmul.lower_linear,
     graph.MatMul: matmul.lower_matmul,
     graph.GroupedLinear: experts.lower_grouped_linear,
@@ -53,11 +67,11 @@ def lower_function(function: Function, options: LowerOptions) -> Context:
     program.inputs = [Port(name.removeprefix("input "), name) for name in function.inputs]
     context.inputs_behind = {port.buffer: frozenset([port.name]) for port in program.inputs}
     _lower_nodes(context, function.nodes)
-    for result in function.outputs:
+    for result in _decoded(context, function.outputs):
         buffer = program.allocate(f"output {result.name}", result.dtype, result.formula.shape, role="output")
         program.outputs.append(Port(result.name, buffer.name))
         program.fill(buffer, result.formula, Origin())
-    control.assign(context, function.mutations)
+    control.assign(context, _decoded(context, function.mutations))
     return context
 
 
@@ -65,4 +79,15 @@ def _lower_nodes(context: Context, nodes: Sequence[Node]) -> None:
     for node in nodes:
         behind = (context.inputs_behind[name] for name in node.operation.buffers_read)
         context.inputs_behind.setdefault(node.name, frozenset().union(*behind))
-        _LOWERINGS[type(node.operation)](context, node, node.operation)
+        operation = weight_only.reading_packed_weights(context, node.operation)
+        if has_fixed_scales(context, node, operation):
+            assert isinstance(operation, graph.Linear | graph.Convolution)
+            lower_with_fixed_scales(context, node, operation)
+            continue
+        if not isinstance(operation, graph.Region) and find(OnGrid, operation):
+            operation = weight_only.reading_packed_weights(context, as_arithmetic(node.operation))
+        _LOWERINGS[type(operation)](context, node, operation)
+
+
+def _decoded(context: Context, results: Sequence[Result]) -> list[Result]:
+    return [replace(each, formula=weight_only.with_weights_decoded(context, each.formula)) for each in results]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from buildtool.compiler.ir.graph import Function, Node, Origin, Result
+from buildtool.compiler.ir.graph import Dequantise, Function, Node, Origin, Result
 from buildtool.compiler.ir.index import ONE, Indirect, product
 from buildtool.compiler.ir.kernel import Body
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram, contents
@@ -27,6 +27,8 @@ class Context:
     constant: set[str]  # the buffers that depend only on weights
     inputs_behind: dict[str, frozenset[str]] = field(default_factory=dict)  # for error messages
     packed: list[tuple[str, Formula]] = field(default_factory=list)  # raw weights, each as read from a GEMM's copy
+    dequantised: dict[str, Dequantise] = field(default_factory=dict)  # these nodes have no buffer
+    whole_rows: dict[Formula, Dequantise] = field(default_factory=dict)  # packed weights that suit a GEMM
     _staged: dict[tuple[Formula, str, tuple[int, ...]], Formula] = field(default_factory=dict)
     _copies: int = 0
 

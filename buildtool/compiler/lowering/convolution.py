@@ -25,7 +25,7 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
     if narrow or not suits_gemm(context, node, inputs, *window):
         _lower_as_loop(context, node, convolution)
         return
-    context.allocate(node, _channels_last(node))
+    context.allocate(node, channels_last(node))
     few = convolution.groups == 1 and inputs.bounds[1] < _FEW_CHANNELS and not product([inputs, *window]).symbols
     if scheme := winograd_scheme(context, node, convolution):
         lower_by_winograd(context, node, convolution, scheme)
@@ -59,18 +59,18 @@ def _bias(convolution: Convolution, channel: IndexLike) -> Value | None:
     return convolution.bias(channel) if convolution.bias else None
 
 
-def _channels_last(node: Node) -> list[int]:
+def channels_last(node: Node) -> list[int]:
     return [0, *range(2, len(node.shape)), 1]
 
 
-def _padded(x: Formula, sample: IndexLike, channel: IndexLike, source: Sequence[Index]) -> Value:
+def padded(x: Formula, sample: IndexLike, channel: IndexLike, source: Sequence[Index]) -> Value:
     real: Value = TRUE
     for position, extent in zip((channel, *source), x.shape[1:], strict=True):
         real = real & inside(position, extent)
     return where(real, guarded(x(sample, channel, *source), real), 0)
 
 
-def _source(convolution: Convolution, at: Sequence[Index], steps: Sequence[Index]) -> list[Index]:
+def source_of(convolution: Convolution, at: Sequence[Index], steps: Sequence[Index]) -> list[Index]:
     parts = zip(at, steps, convolution.stride, convolution.dilation, convolution.padding, strict=True)
     return [position * stride + step * spread - padding for position, step, stride, spread, padding in parts]
 
@@ -83,7 +83,7 @@ def _lower_by_taps(context: Context, node: Node, convolution: Convolution) -> No
     (sample, *at), steps, channel = unflatten(row, places), unflatten(tap, window), group * columns + column
     operands = choose_operands(context, node, inputs)
     x = context.operand(convolution.x, operands.left, 1)
-    left = _padded(x, sample, group * inputs + depth, _source(convolution, at, steps))
+    left = padded(x, sample, group * inputs + depth, source_of(convolution, at, steps))
     if not isinstance(left, Load):  # every window lies in the padding
         _lower_as_loop(context, node, convolution)
         return
@@ -102,7 +102,7 @@ def _lower_by_patches(context: Context, node: Node, convolution: Convolution) ->
     copied = axes_of((*places, *patch))
     sample, *rest = (axis.index for axis in copied)
     at, channel, steps = rest[: len(patch) - 1], rest[len(patch) - 1], rest[len(patch) :]
-    element = _padded(convolution.x, sample, channel, _source(convolution, at, steps))
+    element = padded(convolution.x, sample, channel, source_of(convolution, at, steps))
     place, part = unflatten(row, places), unflatten(depth, patch)
     left = context.stage(Formula(copied, element), operands.left)(*place, *part)
     position, bias = (place[0], column.index, *place[1:]), _bias(convolution, column)
@@ -126,13 +126,13 @@ def _lower_by_rows(context: Context, node: Node, convolution: Convolution) -> No
     operands = choose_operands(context, node, axes[-1].extent)
     copied = axes_of((places[0], *reach, channels))
     source = [axis.index - padding for axis, padding in zip(copied[1:-1], convolution.padding, strict=True)]
-    staged = context.stage(Formula(copied, _padded(convolution.x, copied[0], copied[-1], source)), operands.left)
+    staged = context.stage(Formula(copied, padded(convolution.x, copied[0], copied[-1], source)), operands.left)
 
     (sample, *at), steps = unflatten(row, places), (*unflatten(tap, window[:-1]), as_index(0))
     corner = [position * step + moved for position, step, moved in zip(at, stride, steps, strict=True)]
     (buffer,) = staged.buffers_read
     left = load(buffer, operands.left, (sample, *corner, depth))  # the depth runs on into the next pixels
-    right = _padded(convolution.weight, column, depth % channels, (*steps[:-1], depth // channels))
+    right = padded(convolution.weight, column, depth % channels, (*steps[:-1], depth // channels))
     bias = _bias(convolution, column)
     lower_gemm(context, node, axes, operands, left, right, (sample, column, *at), bias)
 
@@ -148,6 +148,6 @@ def _lower_as_loop(context: Context, node: Node, convolution: Convolution) -> No
     def term(sample: Index, channel: Index, *rest: Index) -> Value:
         at, steps, depth = rest[:spatial], rest[spatial:-1], rest[-1]
         first = channel // (outputs // convolution.groups) * inputs
-        return _padded(x, sample, first + depth, _source(convolution, at, steps)) * weight(channel, depth, *steps)
+        return padded(x, sample, first + depth, source_of(convolution, at, steps)) * weight(channel, depth, *steps)
 
-    summed(context, node, (*window, inputs), term, (lambda *i: bias(i[1])) if bias else None, _channels_last(node))
+    summed(context, node, (*window, inputs), term, (lambda *i: bias(i[1])) if bias else None, channels_last(node))

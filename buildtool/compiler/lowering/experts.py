@@ -26,6 +26,7 @@ from buildtool.compiler.ir.value import (
     reduce,
     where,
 )
+from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.compiler.lowering import quantised
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.matmul import (
@@ -36,6 +37,7 @@ from buildtool.compiler.lowering.matmul import (
     suits_gemm,
     summed,
 )
+from buildtool.compiler.lowering.weight_only import weight_only_operands
 
 _RUN, _FIRST_ROW, _ROWS = _FIELDS = range(3)  # of a group, in the table of groups
 
@@ -81,7 +83,7 @@ def lower_grouped_linear(context: Context, node: Node, linear: GroupedLinear) ->
     table = context.stage(_table_of_groups(runs, height), "int32", origin=node.origin)
     _check(context, node, Formula(table.axes, table.value >= 0))
 
-    quantisation = quantisation_of(context, node, linear.weight)
+    quantisation, narrow = quantisation_of(context, node, linear.weight), context.whole_rows.get(linear.weight)
     depths = quantised.padded_depth(depths) if quantisation else depths
     group, row, column, tap, depth = gemm_axes(table.shape[0], minimum(rows, height), columns, ONE, depths)
     run, first_row, count = (cast(table(group, field), "int64") for field in _FIELDS)
@@ -100,11 +102,12 @@ def lower_grouped_linear(context: Context, node: Node, linear: GroupedLinear) ->
         result = result * scales(channel) * row_scales(*x_row)
     else:
         operands = choose_operands(context, node, depths)
+        operands = weight_only_operands(context, node, narrow, operands) if narrow else operands
         x, weight = context.operand(x, operands.left), linear.weight(expert, column, depth)
     left = x(*x_row, depth)
-    packed = packed_operand(context, Formula((expert, column, tap, depth), weight), operands)
+    packed = weight if narrow else packed_operand(context, Formula((expert, column, tap, depth), weight), operands)
     right = substitute(packed, {expert: matrix})
-    assert isinstance(left, Load) and isinstance(right, Load)
+    assert isinstance(left, Load) and isinstance(right, Load | Dequantised)
 
     context.allocate(node)
     value = cast(where(run < from_index(experts), result, 0), node.dtype)

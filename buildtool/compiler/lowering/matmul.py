@@ -10,9 +10,11 @@ from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_i
 from buildtool.compiler.ir.kernel import Gemm, Store, result_slot
 from buildtool.compiler.ir.panels import Panels
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, cast, guarded, inside, reduce, where
+from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.compiler.lowering import quantised
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.rules import Operands
+from buildtool.compiler.lowering.weight_only import weight_only_operands
 
 Element = Callable[..., Value]
 
@@ -32,7 +34,7 @@ def suits_gemm(context: Context, node: Node, *extents: Index) -> bool:
 
 def quantisation_of(context: Context, node: Node, weight: Formula) -> Quantisation:
     fits = node.quantised == "fp8" or weight.shape[-1].bounds[1] <= _DEEPEST_FOR_INTEGERS
-    return node.quantised if fits and context.is_constant(weight) else ""
+    return node.quantised if fits and context.is_constant(weight) and weight not in context.whole_rows else ""
 
 
 def gemm_axes(*extents: IndexLike) -> tuple[Axis, ...]:
@@ -120,6 +122,9 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
     if not suits_gemm(context, node, depths):
         _sum_linear(context, node, linear)
         return
+    if weight in context.whole_rows:
+        _lower_weight_only(context, node, linear)
+        return
     quantisation = quantisation_of(context, node, weight)
     if not quantisation and product(x.shape[:-1]) is ONE and context.rules.prefers_gemv(columns, depths):
         # In a GEMM's own layout, so that entry points with more rows share the copy.
@@ -147,6 +152,22 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
         return centred * column_scales(column) * row_scales(*leading)
 
     lower_gemm(context, node, axes, operands, steps(*leading, depth), weight(column, depth), position, added, rescale)
+
+
+def _lower_weight_only(context: Context, node: Node, linear: Linear) -> None:
+    x, weight, (columns, depths) = linear.x, linear.weight, linear.weight.shape
+    if product(x.shape[:-1]) is ONE and depths.divisor % BLOCK == 0 and context.rules.prefers_gemv(columns, depths):
+        _sum_linear(context, node, linear)
+        return
+    group, row, column, tap, depth = gemm_axes(ONE, product(x.shape[:-1]), columns, ONE, depths)
+    operands = weight_only_operands(context, node, context.whole_rows[weight], choose_operands(context, node, depths))
+    leading = unflatten(row, x.shape[:-1])
+    left, right = context.operand(x, operands.left)(*leading, depth), weight(column, depth)
+    assert isinstance(left, Load) and isinstance(right, Dequantised)
+    result: Value = result_slot(group, row, column)
+    result = cast(result + linear.bias(column) if linear.bias else result, node.dtype)
+    store = Store(context.allocate(node).name, (*leading, column.index), result, TRUE, "set")
+    context.anchor(node, Gemm(group, row, column, tap, depth, left, right, operands.arithmetic, (store,)))
 
 
 def lower_matmul(context: Context, node: Node, matmul: MatMul) -> None:

@@ -34,6 +34,7 @@ class Rules(ABC):
     launches_triton = False  # a user's own kernels
     has_costly_launches = False  # so that fusion is worth a little repeated work
     has_narrow_backward = False  # whether attention's backward pass multiplies at the layer's precision
+    multiplies_int8 = True
     packs_panels = False
     uses_winograd = False
     widens_groups = False  # of a convolution, where a tile would be mostly padding
@@ -72,7 +73,9 @@ class CpuRules(Rules):
     def quantised_operands(self, arithmetic: Arithmetic) -> Operands:
         """VNNI multiplies unsigned by signed bytes. Older CPUs would saturate doing that, so they take int16."""
         assert arithmetic == "int8"
-        return Operands("int8", "uint8" if self._target.vnni else "int16", "int8")
+        return Operands(
+            "int8", "uint8" if self._target.vnni else "int8" if self._target.signed_dot else "int16", "int8"
+        )
 
     def row_padding(self, row_bytes: int) -> int:
         """Rows that are a multiple of 4 KiB apart fall into one set of the L1 cache."""
@@ -94,7 +97,7 @@ class GpuRules(Rules):
     window_alignment = 8  # 16 bytes of a 16-bit dtype
 
     def __init__(self, target: GpuTarget) -> None:
-        self._target = target
+        self._target, self.multiplies_int8 = target, not target.is_amd
 
     def operands(self, stored: str, precision: FloatPrecision, depth: Index) -> Operands:
         is_tf32 = (stored, precision) == ("float32", "tf32")

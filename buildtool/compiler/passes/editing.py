@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from buildtool.compiler.ir.graph import EFFECTS, Attend, AttendBackward, Function, Node, Source, Variable, every_node
+from buildtool.compiler.ir.graph import (
+    EFFECTS,
+    Attend,
+    AttendBackward,
+    Dequantise,
+    Function,
+    Node,
+    Source,
+    Variable,
+    every_node,
+)
 from buildtool.compiler.ir.value import Formula, inline
 
 
@@ -36,6 +46,10 @@ def constant_nodes(function: Function) -> set[str]:
         elif operation.buffers_read <= constant and not operation.symbols:
             constant.add(node.name)
     return constant
+
+
+def dequantised_nodes(function: Function) -> dict[str, Dequantise]:
+    return {node.name: node.operation for node in every_node(function.nodes) if isinstance(node.operation, Dequantise)}
 
 
 def edited(

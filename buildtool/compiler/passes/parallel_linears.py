@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from buildtool.compiler.ir.graph import Compute, Function, Linear, Node, Update, Write
+from buildtool.compiler.ir.graph import Compute, Dequantise, Function, Linear, Node, Update, Write, dequantised_rows
+from buildtool.compiler.ir.grids import OnGrid
 from buildtool.compiler.ir.index import ZERO, total
 from buildtool.compiler.ir.value import TRUE, Formula, axes_of, const, load
-from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of
+from buildtool.compiler.passes.editing import constant_nodes, dequantised_nodes, edited, readers_of
 
 Family = list[tuple[Node, Linear]]
 
@@ -45,33 +46,49 @@ def merge_parallel_linears(functions: Sequence[Function]) -> list[Function]:
 
 def _families(function: Function) -> list[Family]:
     """The linear layers with constant weights, by their input."""
-    constant = constant_nodes(function)
+    constant, known = constant_nodes(function), dequantised_nodes(function)
     families: dict[tuple[object, ...], Family] = defaultdict(list)
     for node in function.nodes:
         if isinstance(linear := node.operation, Linear) and node.name not in constant:
+            if isinstance(linear.weight.value, OnGrid):
+                continue
             parts = [part for part in (linear.weight, linear.bias) if part]
             if all(part.buffers_read <= constant and not part.symbols for part in parts):
-                families[linear.x, node.dtype, node.precision, node.quantised].append((node, linear))
+                form = (rows := dequantised_rows(linear.weight, known)) and (rows.format, rows.rounds_inputs)
+                families[linear.x, node.dtype, node.precision, node.quantised, form].append((node, linear))
     return list(families.values())
 
 
 def _merged(function: Function, families: Sequence[Family]) -> Function:
-    added, views = [], {}
+    added, views, known = [], {}, dequantised_nodes(function)
     for family in families:
         first, model = family[0]
-        weight = _stacked(first, "weights", [linear.weight for _, linear in family])
+        *parts, weight = _stacked_weights(first, [linear.weight for _, linear in family], known)
         zeros = [Formula(axes_of(linear.weight.shape[:1]), const(0, model.x.value.dtype)) for _, linear in family]
         bias = _stacked(first, "biases", [linear.bias or zero for (_, linear), zero in zip(family, zeros, strict=True)])
         operation = Linear(model.x, weight.formula, bias.formula if any(linear.bias for _, linear in family) else None)
         shape = (*first.shape[:-1], weight.shape[0])
         merged = replace(first, name=f"{first.name} merged", shape=shape, operation=operation)
-        added += [weight, bias, merged]
+        added += [*parts, weight, bias, merged]
         start = ZERO
         for node, _ in family:
             axes = axes_of(node.shape)
             views[node.name] = Formula(axes, load(merged.name, node.dtype, (*axes[:-1], start + axes[-1])))
             start += node.shape[-1]
     return edited(function, added, views) if added else function
+
+
+def _stacked_weights(like: Node, weights: Sequence[Formula], known: Mapping[str, Dequantise]) -> list[Node]:
+    """The stack, after the nodes that it reads."""
+    if not (pieces := [rows for weight in weights if (rows := dequantised_rows(weight, known))]):
+        return [_stacked(like, "weights", weights)]
+    parts, whole = [], pieces[0]
+    for field in ("steps", "scales", "zeros"):
+        if formula := getattr(whole, field):
+            stack = _stacked(like, field, [getattr(piece, field) for piece in pieces])
+            parts.append(replace(stack, dtype=formula.value.dtype))
+            whole = whole.with_field(field, parts[-1].formula)
+    return [*parts, replace(like, name=f"{like.name} weights", shape=whole.steps.shape, operation=whole)]
 
 
 def _stacked(like: Node, what: str, pieces: Sequence[Formula]) -> Node:

@@ -11,6 +11,7 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import (
     Compute,
     Convolution,
+    Dequantise,
     FloatPrecision,
     Function,
     Graph,
@@ -40,15 +41,13 @@ def assign_precision(graph: Graph, precision: Precision) -> Graph:
     functions = tuple(_assigned(f, assignment, None if f.name in steps else precision.output) for f in graph.functions)
     functions = tuple(_storing_as_decoded(f, functions) if steps and f.name == ENCODE else f for f in functions)
     nodes = [node for function in functions for node in every_node(function.nodes)]
-    reached = {
-        (_module_of(node), isinstance(node.operation, Linear | GroupedLinear)) for node in nodes if node.origin.operator
-    }
+    reached = {(module_of(node), _can_be_quantised(node, precision)) for node in nodes if node.origin.operator}
     for override in precision.overrides:
         quantises = override.use in QUANTISED
         if not any(override in assignment.overrides(module) for module, linear in reached if linear or not quantises):
             types = sorted({layer.types[0] for layer in graph.layers})
             hint = f"; {suggestion(kind, types, 'types')}" if (kind := override.type) and kind not in types else ""
-            what = "linear layer" if quantises else "module"
+            what = "module" if not quantises else "linear layer" + " or convolution" * precision.calibrated
             raise CompileError(f"precision.overrides: {override} matches no {what} that the model runs{hint}")
     return replace(graph, functions=functions)
 
@@ -62,17 +61,21 @@ def idle_quantisation(graph: Graph, precision: Precision) -> str | None:
         varying: set[str] = set()
         for node in every_node(function.nodes):
             operation = node.operation
-            has_weights = isinstance(operation, Linear | GroupedLinear) and varying.isdisjoint(
-                operation.weight.buffers_read
-            )
-            if has_weights and assignment.of(_module_of(node))[1]:
+            has_weights = _can_be_quantised(node, precision) and varying.isdisjoint(operation.fields[1].buffers_read)
+            if has_weights and assignment.of(module_of(node))[1]:
                 return None
             if getattr(operation, "role", "") in ("input", "state") or not varying.isdisjoint(operation.buffers_read):
                 varying.add(node.name)
-    return f"precision: {precision.default} quantises only linear layers and finds none, so the model stays in fp32"
+    layers = "linear layers and convolutions" if precision.calibrated else "linear layers"
+    return f"precision: {precision.default} quantises only {layers} and finds none, so the model stays in fp32"
 
 
-def _module_of(node: Node) -> str:
+def _can_be_quantised(node: Node, precision: Precision) -> bool:
+    kinds = Linear | GroupedLinear | Convolution if precision.calibrated else Linear | GroupedLinear
+    return isinstance(node.operation, kinds)
+
+
+def module_of(node: Node) -> str:
     weights = node.operation.weight.buffers_read if isinstance(node.operation, Linear | Convolution) else ()
     return owner(node.origin.module, min(weights)) if len(weights) == 1 else node.origin.module
 
@@ -83,7 +86,7 @@ def _assigned(function: Function, assignment: Assignment, output: str | None) ->
     def assigned(nodes: Sequence[Node]) -> tuple[Node, ...]:
         done = []
         for node in reversed(nodes):
-            operation, (floats, quantised) = node.operation, assignment.of(_module_of(node))
+            operation, (floats, quantised) = node.operation, assignment.of(module_of(node))
             floats = "fp32" if floats in node.origin.widened else floats
             if isinstance(operation, Region):
                 operation = operation.with_field("nodes", assigned(operation.nodes))
@@ -119,7 +122,8 @@ def storage_dtypes(function: Function) -> dict[str, str]:
         role = operation.role if isinstance(operation, Source) else None
         if not dtypes.is_float(node.dtype):
             continue
-        if role in ("parameter", "input", "state") or not learned.isdisjoint(operation.buffers_read):
+        is_source = role in ("parameter", "input", "state") or isinstance(operation, Dequantise)
+        if is_source or not learned.isdisjoint(operation.buffers_read):
             learned.add(node.name)
         largest[node.name] = _largest_literal(node, largest)
         too_large = largest[node.name] > dtypes.LARGEST_FINITE.get(narrow, math.inf)

@@ -67,7 +67,8 @@ static int may_use(const char *feature) { return feature != NULL; }
 
 static int has_feature(const char *name, unsigned saved) {
     (void)saved;
-    unsigned long bit = !strcmp(name, "fp") ? HWCAP_FP : !strcmp(name, "asimd") ? HWCAP_ASIMD : 0;
+    unsigned long bit = !strcmp(name, "fp") ? HWCAP_FP : !strcmp(name, "asimd") ? HWCAP_ASIMD
+                        : !strcmp(name, "asimddp") ? HWCAP_ASIMDDP : 0;
     return (getauxval(AT_HWCAP) & bit) != 0;
 }
 #endif

@@ -11,6 +11,7 @@ from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, find, walk
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Formula, Load, Reduce, inline
+from buildtool.compiler.ir.weight_formats import Dequantised
 
 _LARGEST_BODY = 600  # terms
 _MOST_REPEATED_OPERATIONS = 8
@@ -80,6 +81,8 @@ def _inlined(
     reads = [read for consumer in consumers for read in _reads(consumer.body, name)]
     loops = [around for _, around in reads]
     repeats = sum(points(around) for around in loops) / elements
+    if find(Dequantised, formula) and not find(Reduce, formula):  # decoding an element alone is slow
+        return None
     if find(Reduce, formula):
         worthwhile = (
             repeats <= 1 and len(loops) <= 1 and all(_takes_reduction(nest.body, loops[0]) for nest in consumers)

@@ -12,6 +12,7 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Atom, Axis, Binary, Index, Indirect, Symbol
 from buildtool.compiler.ir.term import Term
 from buildtool.compiler.ir.value import Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
+from buildtool.compiler.ir.weight_formats import Dequantised
 
 _erf = np.vectorize(math.erf, otypes=[float])
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -95,6 +96,8 @@ class Evaluator:
                     raise IndexError(f"a load reaches before {buffer}")
                 found = widened(self._arrays[buffer][places], self._stored[buffer])
                 return np.where(of(guard), found, np.zeros((), found.dtype))
+            case Dequantised():
+                return of(term.plain)
             case Apply("reinterpret", (argument,), dtype):
                 return widened(np.asarray(of(argument)).astype(argument.dtype).view(dtype), dtype)
             case Apply(op, arguments, dtype):

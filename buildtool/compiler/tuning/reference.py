@@ -13,6 +13,7 @@ from buildtool.compiler.ir.index import ONE, Axis, Index, product
 from buildtool.compiler.ir.kernel import Gemm, Kernel
 from buildtool.compiler.ir.term import Term, find
 from buildtool.compiler.ir.value import Apply, Load, Reduce, Slot
+from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.compiler.tuning.evaluation import Evaluator, narrowed, widened
 
 _MOST_POINTS, _MOST_WORK = 96, 1 << 19
@@ -23,11 +24,18 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
     """Every array's length comes from the one choice of sizes that the kernel's indices will use too."""
     generator = np.random.default_rng(0)
     body, arrays, terms = kernel.body, {}, _terms_summed(kernel)
+    packed = find(Dequantised, body)
+    words = {each.word.buffer for each in packed}
+    zeros = {each.zero.buffer: 1 << each.format.bits for each in packed if each.zero}
     for parameter in kernel.parameters:
         count = parameter.elements.at(sizes)
         pattern = min(count, 65521)  # a prime, so that no stride meets the same values again
         values: np.ndarray
-        if parameter.dtype in _QUANTISED:
+        if parameter.name in words:
+            values = generator.integers(-(1 << 31), 1 << 31, pattern)
+        elif parameter.name in zeros:
+            values = generator.integers(0, zeros[parameter.name], pattern)
+        elif parameter.dtype in _QUANTISED:
             values = generator.integers(0 if parameter.dtype == "uint8" else -127, 128, pattern)
         elif not dtypes.is_float(parameter.dtype):
             values = generator.random(pattern) < 0.9
@@ -42,8 +50,11 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
 def _terms_summed(kernel: Kernel) -> dict[str, Index]:
     """By the buffer of each matmul's weights. Unless it is scaled down, an epilogue may overflow and the sample not."""
     body = kernel.body
+    if packed := find(Dequantised, body):
+        depth = body.depth if isinstance(body, Gemm) else next((part.axes[0] for part in find(Reduce, body)), None)
+        return {each.scale.buffer: (depth.extent if depth else ONE) * 4 ** (each.format.bits - 1) for each in packed}
     if isinstance(body, Gemm):
-        return {body.right.buffer: body.tap.extent * body.depth.extent}
+        return {body.stored_right.buffer: body.tap.extent * body.depth.extent}
     return {
         factor.buffer: product(axis.extent for axis in part.axes)
         for part in find(Reduce, body)
@@ -73,6 +84,7 @@ class Reference(Evaluator):
                 offsets, values, made, _ = np.broadcast_arrays(*parts, np.empty(count))
                 self._expected.append((store.buffer, offsets[made], values[made]))
         rounds = not set(dtypes.NARROW).isdisjoint(kernel.dtypes.values()) or body.arithmetic == "tf32"
+        rounds |= body.arithmetic == "int8" and bool(find(Dequantised, body))
         coarse = any(kernel.dtypes[name] in dtypes.FP8 for name in body.buffers_written)
         self._tolerance = 7e-2 if coarse else 3e-2 if rounds else 1e-3  # fp8 keeps three bits of a fraction
 

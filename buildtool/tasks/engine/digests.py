@@ -16,7 +16,7 @@ from pathlib import Path
 from buildtool.errors import Error
 from buildtool.messages import shown
 
-_WORTH_REMEMBERING = 1 << 20
+_WORTH_REMEMBERING, _WORTH_LINKING = 1 << 20, 1 << 24
 _MOST_REMEMBERED = 4096
 _CLOCK_TICK = 0.02  # seconds; file times advance in steps of up to this
 _COARSE_CLOCK_TICK = 2.0  # on file systems that keep whole seconds
@@ -46,14 +46,26 @@ class Digests:
             raise Error(f"cannot read {shown(path)}: {error.strerror}") from None
 
     def of_output(self, path: Path) -> str | None:
-        """As `of`, but a link stands for itself."""
-        return f"link to {os.readlink(path)}" if path.is_symlink() else self.of(path)
+        """As `of`, but a link to a neighbour stands for itself."""
+        return f"link to {os.readlink(path)}" if path.is_symlink() and "/" not in os.readlink(path) else self.of(path)
 
     def copy(self, original: Path, copy: Path) -> None:
-        """Copies a file, whose digest then need not be found twice."""
-        before = _identity(original.stat())
-        shutil.copyfile(original, copy)
-        if (digest := self._known.get(before)) and before == _identity(original.stat()):
+        """Copies a file, whose digest then need not be found twice.
+
+        A large one is linked. No task writes into an existing file, so a later build cannot change the copy.
+        """
+        before = original.stat()
+        digest = self._known.get(_identity(before))
+        if before.st_size >= _WORTH_LINKING:
+            with contextlib.suppress(OSError):  # not every file system has links
+                os.link(original, copy)
+        if not copy.exists():
+            shutil.copyfile(original, copy)
+        after = original.stat()
+        is_same = _identity(before) == _identity(after) or (
+            copy.samefile(original) and before.st_mtime_ns == after.st_mtime_ns
+        )
+        if digest and is_same:
             self._remembered(copy, copy.stat(), lambda _: digest)
 
     def _hash_large(self, path: Path, status: os.stat_result) -> str:

@@ -35,6 +35,7 @@ def model_task(
     action: WorkerCall | Callable[[Run], Found],
     settings: dict[str, Any] | None = None,
     made: dict[str, Task] | None = None,
+    files: dict[str, Path] | None = None,
 ) -> Task:
     """A task that loads the model, and so depends on everything that the model is made from."""
     recipe, source = planner.recipe, planner.recipe.export.source
@@ -48,7 +49,7 @@ def model_task(
         settings=recipe.export_settings() | {"the model's folder": folder} | (settings or {}),
         tools=model_tools(planner),
         made=commit | (made or {}),
-        files=model_files(recipe),
+        files=model_files(recipe) | (files or {}),
         full_paths=_full_paths(recipe),
     )
 

@@ -6,29 +6,33 @@ import hashlib
 import json
 import pickle
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.compiler.options import VerifyEffort
-from buildtool.compiler.precision import Precision
+from buildtool.compiler.precision import QUANTISED, Precision
 from buildtool.errors import Error
 from buildtool.package import accuracy
+from buildtool.recipe import Recipe
+from buildtool.targets import CpuTarget
 from buildtool.tasks.engine.digests import digest_of
 from buildtool.tasks.engine.task import Found, Job, Run, Task, WorkerCall
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.stages.export import model_call, model_files, model_task, with_model
 from buildtool.tasks.stages.lower import read_ir
+from buildtool.tasks.stages.quantise import SCALES
 
 if TYPE_CHECKING:
     from buildtool.compiler.frontend.eager.completion import Completed
+    from buildtool.compiler.frontend.eager.shipped import Shipped
 
 _CASES, _ERRORS = "reference.safetensors", "errors.json"
 
 
-def plan_gate(planner: Planner, export: Task, autotune: Task) -> dict[str, Task]:
+def plan_gate(planner: Planner, export: Task, autotune: Task, quantise: Task | None) -> dict[str, Task]:
     """The files that the gate reads, with the tasks that make them."""
     recipe = planner.recipe
     if recipe.skip_verify:
@@ -38,10 +42,12 @@ def plan_gate(planner: Planner, export: Task, autotune: Task) -> dict[str, Task]
     # 16-bit inputs round the references themselves.
     measures_fp32 = planner.why_not_runnable or recipe.export.has_half_inputs
     precision = recipe.precision if not _is_fp32(planner) else Precision() if measures_fp32 else None
-    action = partial(_complete_once, planner, export, precision)
+    action = partial(_complete_once, planner, [export, *filter(None, [quantise])], precision)
     settings = recipe.precision.settings() | {"verify.effort": recipe.verify_effort, "measured": bool(precision)}
+    settings |= {"references round": True} if _references_round(recipe) else {}
     lower = next(task for task in autotune.needs if task.stage == "lower")
     made = {_CASES: export, "main.json": lower, "tuning.json": autotune}
+    made |= {"graph.json": export, SCALES: quantise} if quantise else {}
     return dict.fromkeys((_CASES, _ERRORS), model_task(planner, "eager-error", "package", action, settings, made))
 
 
@@ -55,11 +61,19 @@ def limits(planner: Planner, description: dict[str, Any], files: dict[str, Path]
     if _ERRORS not in files:
         return accuracy.limits(entries, {} if _is_fp32(planner) else None, planner.recipe.tolerance)
     own = json.loads(files[_ERRORS].read_bytes())
-    return accuracy.limits(entries, own["errors"], planner.recipe.tolerance, own["details"], own["unchecked"])
+    allowed = accuracy.limits(entries, own["errors"], planner.recipe.tolerance, own["details"], own["unchecked"])
+    return allowed | ({"quantisation": own["quantisation"]} if own["quantisation"] else {})
+
+
+def _references_round(recipe: Recipe) -> bool:
+    """Whether they have the rounding of int8 and fp8 layers. A tolerance bounds that rounding too, so not with one."""
+    return bool(recipe.precision.used & set(QUANTISED)) and recipe.tolerance is None
 
 
 def _is_fp32(planner: Planner) -> bool:
     precision = planner.recipe.precision
+    if precision.weight_kinds and isinstance(planner.target, CpuTarget):  # its kernels round their inputs
+        return False
     return all(accuracy.is_fp32(each, planner.target) for each in (*precision.used, precision.output or "fp32"))
 
 
@@ -85,7 +99,7 @@ def verdict(planner: Planner, folder: Path, fields: dict[str, Any], files: dict[
 
     judged, own = judge(), json.loads(files[_ERRORS].read_bytes())
     if _is_fp32(planner) and not own["drift"] and not own["errors"] and not accuracy.passes(judged):
-        run.call(model_call(recipe, _measure_against_fp64, own["unchecked"]))
+        run.call(model_call(recipe, _measure_against_fp64, own, recipe.precision))
         shutil.move(run.out / _CASES, folder / _CASES)
         allowed = limits(planner, fields, {_ERRORS: run.out / _ERRORS})
         judged, own = judge(), json.loads((run.out / _ERRORS).read_bytes())
@@ -108,11 +122,14 @@ def _as_locked(locked: dict[str, Any], allowed: dict[str, Any], skips: bool) -> 
     return locked | allowed | {"verified": verified, "outputs": outputs, "note": note}
 
 
-def _complete_once(planner: Planner, export: Task, precision: Precision | None, run: Run) -> Found:
+def _complete_once(planner: Planner, makers: list[Task], precision: Precision | None, run: Run) -> Found:
     """Eager knows no target, so the packages of a build that plan the same cases at one precision share its results."""
-    sources = [run.digest(file) for file in model_files(planner.recipe).values()]
-    done = planner.eager_results.setdefault(digest_of([export.folder, sources, repr(precision)]), {})
-    plan, found = run.call(model_call(planner.recipe, _complete, precision, planner.recipe.verify_effort, set(done)))
+    recipe, rounds = planner.recipe, _references_round(planner.recipe)
+    sources = [run.digest(file) for file in model_files(recipe).values()]
+    key = [[task.folder for task in makers], sources, repr(precision), rounds]
+    done = planner.eager_results.setdefault(digest_of(key), {})
+    arguments = precision, (recipe.precision, rounds), recipe.verify_effort, set(done)
+    plan, found = run.call(model_call(recipe, _complete, *arguments))
     if plan not in done:
         done[plan] = found, {name: (run.out / name).read_bytes() for name in (_CASES, _ERRORS)}
         return done[plan][0]
@@ -127,12 +144,14 @@ def _complete(
     request: ExportRequest,
     root: Path | None,
     precision: Precision | None,
+    quantisation: tuple[Precision, bool],
     effort: VerifyEffort,
     done: set[str],
 ) -> tuple[str, Found]:
     """Returns a digest of its plan too. It writes nothing if that is among those `done`."""
     from buildtool.compiler.frontend.eager.completion import completed
     from buildtool.compiler.frontend.eager.coverage import planned_cases
+    from buildtool.compiler.frontend.eager.shipped import rounds_blocks
     from buildtool.compiler.ir.term import deep_recursion
     from buildtool.reference import read_references
 
@@ -144,22 +163,39 @@ def _complete(
         with deep_recursion():
             program, tuning = read_ir(job.inputs["lower:main.json"]), read_ir(job.inputs["autotune:tuning.json"])
             plan = planned_cases(whole, references.cases, program, tuning, effort)
+            shipped = replace(_shipped(job, *quantisation), rounds_blocks=rounds_blocks(program))
+            shipped = replace(shipped, generation=program.generation)
         # Unlike a repr, a pickle holds all of an array.
-        if (digest := hashlib.sha256(pickle.dumps(plan)).hexdigest()) not in done:
-            _write(job.out, completed(model, whole, references, plan, precision, job.progress))
+        if (digest := hashlib.sha256(pickle.dumps((plan, shipped.rounds_blocks))).hexdigest()) not in done:
+            _write(job.out, completed(model, whole, references, plan, precision, job.progress, shipped))
 
     found = with_model(job, request, root, complete)
     return digest, found
 
 
-def _measure_against_fp64(job: Job, request: ExportRequest, root: Path | None, unchecked: list[str]) -> Found:
+def _shipped(job: Job, precision: Precision, rounds_layers: bool) -> Shipped:
+    from buildtool.compiler.driver import quantisation_plan
+    from buildtool.compiler.frontend.eager.shipped import Shipped
+    from buildtool.compiler.raw_weights import RawWeights
+
+    if not (scales := job.inputs.get(f"quantise:{SCALES}")):
+        return Shipped(rounds_layers=rounds_layers)
+    plan = quantisation_plan(read_ir(job.inputs["export:graph.json"]), precision)
+    return Shipped(plan, RawWeights(scales), rounds_layers)
+
+
+def _measure_against_fp64(
+    job: Job, request: ExportRequest, root: Path | None, earlier: dict[str, Any], precision: Precision
+) -> Found:
     from buildtool.compiler.frontend.eager.completion import completed
     from buildtool.compiler.frontend.eager.coverage import Plan
     from buildtool.reference import read_references
 
     def measure(model: Any, whole: ExportRequest) -> None:
         references = read_references(job.inputs[f"eager-error:{_CASES}"])
-        _write(job.out, completed(model, whole, references, Plan(unchecked=unchecked), Precision(), job.progress))
+        _shipped(job, precision, False).give_weights_to(model)
+        result = completed(model, whole, references, Plan(unchecked=earlier["unchecked"]), Precision(), job.progress)
+        _write(job.out, replace(result, quantisation=earlier["quantisation"]))
 
     return with_model(job, request, root, measure)
 
@@ -168,9 +204,8 @@ def _write(folder: Path, result: Completed) -> None:
     from buildtool.reference import write_references
 
     write_references(folder / _CASES, result.references)
-    (folder / _ERRORS).write_text(
-        json.dumps(asdict(result.own) | {"unchecked": result.unchecked, "drift": result.drift})
-    )
+    notes = {"unchecked": result.unchecked, "drift": result.drift, "quantisation": result.quantisation}
+    (folder / _ERRORS).write_text(json.dumps(asdict(result.own) | notes))
 
 
 def _run_cases(job: Job, folder: Path) -> dict[str, Any]:

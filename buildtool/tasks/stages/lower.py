@@ -43,7 +43,6 @@ def write_ir(path: Path, content: Any) -> None:
 
 def _lower(job: Job, options: LowerOptions, dumps: tuple[Path, ...]) -> None:
     from buildtool.compiler import driver
-    from buildtool.compiler.passes.precision import idle_quantisation
 
     graph = read_ir(job.inputs["export:graph.json"])
     try:
@@ -51,7 +50,7 @@ def _lower(job: Job, options: LowerOptions, dumps: tuple[Path, ...]) -> None:
     finally:
         for folder in dumps[1:]:
             _copy_dumps(dumps[0], folder)
-    if warning := idle_quantisation(graph, options.precision):
+    for warning in filter(None, driver.warnings(graph, lowered, options)):
         job.warn(warning)
     write_ir(job.out / "main.json", lowered.main)
     write_ir(job.out / "prepare.json", lowered.prepare)

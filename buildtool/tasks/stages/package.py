@@ -22,6 +22,7 @@ from buildtool.tasks.planner import Planner
 from buildtool.tasks.stages import gate
 from buildtool.tasks.stages.export import model_tools
 from buildtool.tasks.stages.lower import read_ir
+from buildtool.tasks.stages.quantise import SCALES
 
 KEPT_TAR = "package.tar"  # stays in the task's folder, for a release wheel
 LOCKED_OUTPUTS = {"library": "library.so", "header": "header.h", "weights": "archive.safetensors"}
@@ -36,12 +37,15 @@ class PackagePlan:
     export: Task
     lower: Task
     autotune: Task
+    quantise: Task | None
     fold: Task
     link: Task
     publish: Task
 
 
-def plan_package(planner: Planner, export: Task, lower: Task, autotune: Task, fold: Task) -> PackagePlan:
+def plan_package(
+    planner: Planner, export: Task, lower: Task, autotune: Task, quantise: Task | None, fold: Task
+) -> PackagePlan:
     recipe = planner.recipe
     runtime_sources = runtime.sources(planner.target.device, bool(recipe.export.generate))
     link = planner.task(
@@ -64,7 +68,9 @@ def plan_package(planner: Planner, export: Task, lower: Task, autotune: Task, fo
     made |= {"archive.safetensors": fold, "weights.safetensors": export}
     if recipe.export.source.uses_hub:
         made["commit"] = export.needs[0]
-    made |= gate.plan_gate(planner, export, autotune)
+    if quantise:  # the gate may measure again
+        made |= {"graph.json": export, SCALES: quantise}
+    made |= gate.plan_gate(planner, export, autotune, quantise)
     publish = planner.task(
         "publish",
         "package",
@@ -85,7 +91,7 @@ def plan_package(planner: Planner, export: Task, lower: Task, autotune: Task, fo
         made=made,
         shareable=False,
     )
-    return PackagePlan(planner, export, lower, autotune, fold, link, publish)
+    return PackagePlan(planner, export, lower, autotune, quantise, fold, link, publish)
 
 
 def tools_of_package(planner: Planner) -> dict[str, str]:

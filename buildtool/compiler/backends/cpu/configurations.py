@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.cpu.gemm_cost_model import GemmCostModel
-from buildtool.compiler.backends.cpu.kernels import runs_on_amx
+from buildtool.compiler.backends.cpu.kernels import runs_on_amx, weight_only_driver
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir.kernel import Attention, Gemm, GroupedGemm
 from buildtool.compiler.ir.panels import PANEL
@@ -25,6 +25,10 @@ def paged_attention(problem: Problem[Attention, CpuTarget]) -> list[Settings]:
 
 
 def gemm(problem: Problem[Gemm, CpuTarget] | Problem[GroupedGemm, CpuTarget]) -> list[Settings]:
+    if weight_only_driver(problem.body):
+        rows = problem.body.row.extent.at(problem.sizes)
+        heights = (48, 24, 96) if problem.body.arithmetic == "int8" else (240, 96)
+        return [{"block_rows": height} for height in heights[: 1 if rows <= min(heights) else problem.most]]
     model = GemmCostModel(problem.kernel, problem.body, problem.sizes, problem.target)
     if runs_on_amx(problem.body, problem.target):
         return _for_amx(model)[: problem.most]
@@ -34,7 +38,7 @@ def gemm(problem: Problem[Gemm, CpuTarget] | Problem[GroupedGemm, CpuTarget]) ->
 def grouped_gemm(problem: Problem[GroupedGemm, CpuTarget]) -> list[Settings]:
     """A block takes all of a group's rows, so that weights are read once, and few columns, since groups are uneven."""
     whole = {"block_rows": max(problem.body.row.extent.bounds[1], 1), "block_columns": 256}
-    return [settings | whole for settings in gemm(problem)[:1]]
+    return [{name: whole.get(name, value) for name, value in settings.items()} for settings in gemm(problem)[:1]]
 
 
 def faults(settings: Mapping[str, int], target: CpuTarget) -> Iterator[str]:

@@ -36,6 +36,7 @@ from buildtool.compiler.ir.kernel import (
 )
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce, Value
+from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.compiler.lowering.rules import CpuRules
 from buildtool.targets import CpuTarget
 
@@ -53,13 +54,23 @@ def microkernel_set(kernel: Kernel) -> str | None:
     body = kernel.body
     if not body.is_tiled:
         return None
+    if isinstance(body, Gemm) and isinstance(body.right, Dequantised):
+        return body.right.format.kind
     if body.arithmetic == "int8":
-        return "bytes" if kernel.dtypes[body.operands[0].buffer] == "uint8" else "words"
+        return "words" if kernel.dtypes[body.operands[0].buffer] == "int16" else "bytes"
     return "pairs" if body.arithmetic == "bfloat16" else kernel.dtypes[body.operands[1].buffer]
 
 
 def runs_on_amx(body: Gemm, target: CpuTarget) -> bool:
-    return CpuRules(target).uses_amx(body.arithmetic, body.tap.extent, body.depth.extent)
+    is_plain = isinstance(body.right, Load)
+    return is_plain and CpuRules(target).uses_amx(body.arithmetic, body.tap.extent, body.depth.extent)
+
+
+def weight_only_driver(body: Gemm) -> str | None:
+    """The stem of its file in `support`."""
+    if isinstance(body.right, Load):
+        return None
+    return "integer_gemm" if body.arithmetic == "int8" else "decoding_gemm"
 
 
 def _signature(name: str) -> str:
@@ -185,10 +196,15 @@ class KernelWriter:
         self._function("void", "locate", "int64_t group, int64_t first_row, int64_t rows, const void **starts", values)
         self._block_function("epilogue", [body.group], body.row, body.column, None)
         extents = ", ".join(c_index(axis.extent) for axis in (*body.axes, body.tap, body.depth))
-        fields = f"arguments, {extents}, (const char *)arguments->{body.right.buffer}, locate, epilogue{grouping}"
+        right = f"(const char *)arguments->{body.stored_right.buffer}"
+        fields = f"arguments, {extents}, {right}, locate, epilogue{grouping}"
         call = f"bt_run_gemm(frame, &gemm, &bt_tiles_{microkernel_set(self.kernel)}, configuration);"
         if runs_on_amx(body, self.target):
             call = f"bt_run_amx_gemm_{microkernel_set(self.kernel)}(frame, &gemm, configuration);"
+        elif isinstance(weight := body.right, Dequantised):
+            parts = (f"arguments->{x.buffer}, BT_GROUP_{self.kernel.dtypes[x.buffer]}" for x in weight.loads[1:])
+            groups = f"&(bt_weight_groups){{{weight.format.group}, {', '.join(parts)}}}"
+            call = f"bt_run_{weight_only_driver(body)}_{weight.format.kind}(frame, &gemm, {groups}, configuration);"
         return [f"const bt_gemm gemm = {{{fields}}};", call]
 
     def attention(self, body: Attention) -> list[str]:

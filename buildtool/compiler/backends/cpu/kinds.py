@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from buildtool.compiler.backends.cpu import configurations as search
-from buildtool.compiler.backends.cpu.kernels import KernelWriter, microkernel_set, runs_on_amx
+from buildtool.compiler.backends.cpu.kernels import KernelWriter, microkernel_set, runs_on_amx, weight_only_driver
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir.kernel import (
     Attention,
@@ -34,6 +34,8 @@ class CpuKind:
 
 def _gemm_support(kernel: Kernel, body: Gemm, target: CpuTarget) -> Support:
     name = microkernel_set(kernel)
+    if driver := weight_only_driver(body):
+        return [(f"{driver}.c", name), *[("microkernels.c", "float32")] * (body.arithmetic != "int8")]
     return [("amx.c", name)] if runs_on_amx(body, target) else [("microkernels.c", name), ("gemm.c", None)]
 
 

@@ -19,9 +19,11 @@ from buildtool.compiler.backends.gpu.codegen.specialised import SpecialisedWrite
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
 from buildtool.compiler.backends.gpu.codegen.specialised_gemm import SpecialisedGemmWriter
 from buildtool.compiler.backends.gpu.codegen.user_kernel import UserKernelWriter
+from buildtool.compiler.backends.gpu.codegen.weight_only import WeightOnlyGemmWriter, WeightOnlyGroupedGemmWriter
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
 from buildtool.compiler.backends.gpu.search import configurations as search
 from buildtool.compiler.backends.gpu.search.grouped_gemm import grouped_gemm
+from buildtool.compiler.backends.gpu.search.weight_only import weight_only_gemm
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir.kernel import (
     Attention,
@@ -36,6 +38,7 @@ from buildtool.compiler.ir.kernel import (
     UserKernel,
 )
 from buildtool.compiler.ir.program import Configuration
+from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.targets import GpuTarget
 
 
@@ -51,6 +54,10 @@ class GpuKind:
 _POINTWISE = GpuKind(search.pointwise, PointwiseWriter)
 _REDUCTION = GpuKind(search.reduction, ReductionWriter)
 _DEPTHWISE = GpuKind(search.depthwise, DepthwiseWriter)
+_WEIGHT_ONLY: dict[type[Body], GpuKind] = {
+    Gemm: GpuKind(weight_only_gemm, WeightOnlyGemmWriter, has_cost_model=True),
+    GroupedGemm: GpuKind(weight_only_gemm, WeightOnlyGroupedGemmWriter, has_cost_model=True),
+}
 _KINDS: dict[type[Body], GpuKind] = {
     Gemm: GpuKind(search.gemm, GemmWriter, SpecialisedGemmWriter, has_cost_model=True),
     GroupedGemm: GpuKind(grouped_gemm, GroupedGemmWriter, has_cost_model=True),
@@ -65,7 +72,7 @@ _KINDS: dict[type[Body], GpuKind] = {
 def kind_of(body: Body) -> GpuKind:
     if isinstance(body, Loop):
         return _REDUCTION if reduces_rows(body) else _DEPTHWISE if shared_window(body) else _POINTWISE
-    return _KINDS[type(body)]
+    return (_WEIGHT_ONLY if isinstance(body, Gemm) and isinstance(body.right, Dequantised) else _KINDS)[type(body)]
 
 
 def candidates(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from buildtool.compiler.frontend.blame import blamed_on_model
-from buildtool.compiler.frontend.loading.user_code import ImportRecorder, named_in
+from buildtool.compiler.frontend.loading.user_code import user_function
 from buildtool.compiler.frontend.request import Rewrite
 from buildtool.compiler.frontend.torch_internals import (
     OpOverload,
@@ -96,10 +95,7 @@ def _signature(module: GraphModule) -> tuple[int, int]:
 
 
 def _load(rewrite: Rewrite) -> Pass:
-    if rewrite.file is None:
-        return _BUILT_IN[rewrite.function]
-    recorder = next((finder for finder in sys.meta_path if isinstance(finder, ImportRecorder)), ImportRecorder())
-    return named_in(recorder.import_file(rewrite.file), rewrite.file.name, rewrite.function)  # type: ignore[no-any-return]
+    return _BUILT_IN[rewrite.function] if rewrite.file is None else user_function(rewrite.file, rewrite.function)
 
 
 def _propagate_fake_tensors(module: GraphModule) -> None:

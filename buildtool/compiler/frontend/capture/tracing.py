@@ -18,6 +18,7 @@ from buildtool.compiler.frontend.capture.snapshots import same_type
 from buildtool.compiler.frontend.capture.state import State
 from buildtool.compiler.frontend.capture.trials import Trial
 from buildtool.compiler.frontend.capture.triton_kernels import intercepted_launches
+from buildtool.compiler.frontend.loading.lazy_weights import plain_parameters
 from buildtool.compiler.frontend.request import EntryRequest
 from buildtool.compiler.frontend.torch_internals import portable_lstm
 from buildtool.compiler.frontend.translation.translate import ATTRIBUTES
@@ -37,13 +38,15 @@ def trace(
     """Leaves fake tensors in the model, so restore it afterwards. `after_call` sees it as the call left it."""
     with torch.set_grad_enabled(gradients), intercepted_launches(), portable_lstm(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The tensor attribute")  # assigned in the trace, and known to be harmless
-        program: ExportedProgram = torch.export.export(
-            _TracedEntry(state, trial.entry, recorder, after_call),
-            tuple(trial.inputs().values()),
-            dynamic_shapes=(shapes,),
-            strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
+        with plain_parameters(state.model) as originals:
+            program: ExportedProgram = torch.export.export(
+                _TracedEntry(state, trial.entry, recorder, after_call),
+                tuple(trial.inputs().values()),
+                dynamic_shapes=(shapes,),
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+    program.state_dict.update({name: originals.get(id(value), value) for name, value in program.state_dict.items()})
     return program
 
 

@@ -16,15 +16,17 @@ from buildtool.compiler.frontend.eager.cases import Progress, run_case, with_eag
 from buildtool.compiler.frontend.eager.decisions import NearTies
 from buildtool.compiler.frontend.eager.mixed_precision import MATMULS, QuantisedWeights, Rounding
 from buildtool.compiler.frontend.eager.model import EagerModel, checked_entries
+from buildtool.compiler.frontend.eager.shipped import AS_LOADED, Shipped
 from buildtool.compiler.frontend.eager.ties import StableOrder
+from buildtool.compiler.frontend.loading.lazy_weights import LazyWeight
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.compiler.frontend.tensors import to_numpy
-from buildtool.compiler.frontend.torch_internals import TorchDispatchMode, pytree
+from buildtool.compiler.frontend.torch_internals import TorchDispatchMode, has_amx, pytree
 from buildtool.compiler.precision import DTYPES, Precision
 from buildtool.errors import CompileError
 from buildtool.reference.cases import WRITTEN, Case, References
 from buildtool.reference.measures import Measures, Sketches, measured, relative_error, sketched, with_reach, with_slack
-from buildtool.reference.sketches import Expected, Sketch, sketch_like
+from buildtool.reference.sketches import FEWEST_SUMS, Expected, Sketch, expected_from, sketch_like
 
 # The references are fp32, so fp32's own error shows against fp64.
 _CAST_TO = {"fp32": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
@@ -56,8 +58,17 @@ class _Setting:
 class EagerRuns:
     """A loaded model beside its reference cases. Each method raises `NotRepeatable` if two equal calls disagree."""
 
-    def __init__(self, model: torch.nn.Module, request: ExportRequest, references: References, progress: Progress):
-        self.references = references
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        request: ExportRequest,
+        references: References,
+        progress: Progress,
+        shipped: Shipped = AS_LOADED,
+    ) -> None:
+        self.references, self._shipped = references, shipped
+        self._quantised: QuantisedWeights = {}
+        self._layers_precision: Precision | None = None  # of the references, where they have 8-bit layers
         self._model, self._request, self._progress = model, request, progress
         self._exported = exported_entries(model, request, progress) if request.rewrites else ()
         cases = references.cases
@@ -73,9 +84,37 @@ class EagerRuns:
         self._probes = [numbers[:2][-1] for numbers in fresh.values() if numbers]
         self._first: dict[int, dict[str, Sketch]] = {}
         self._is_rounded = any(tensor.dtype in _HALVES for tensor in model.parameters()) or request.has_half_inputs
+        self._is_rounded |= shipped.rounds_layers
 
-    def _eager(self) -> EagerModel:
-        return EagerModel(self._model, checked_entries(self._request), self._exported, self.references.draws)
+    def _eager(self, is_reference: bool = True) -> EagerModel:
+        around = self.as_reference if is_reference else contextlib.nullcontext
+        return EagerModel(self._model, checked_entries(self._request), self._exported, self.references.draws, around)
+
+    def as_reference(self, eager: EagerModel | None = None) -> Any:
+        """A context in which the model rounds as the references do."""
+        if not self._layers_precision:
+            return contextlib.nullcontext()
+        return Rounding(eager or self._eager(), self._layers_precision, self._quantised, self._shipped, True).watching()
+
+    def quantise(self, precision: Precision) -> dict[str, dict[str, float]]:
+        """Makes the model, and the cases' results, those that the package ships. Returns how far that moves them."""
+        self._shipped.give_weights_to(self._model)
+        self._layers_precision = precision if self._shipped.rounds_layers else None
+        eager, before, cases, moved = self._eager(), self.references.cases, [], []
+        for number, case in enumerate(before):
+            self._progress("running eager with the shipped weights", number, len(before))
+            results = self._run(eager, case, _Setting("fp32"), ())
+            moved += sketched([case], lambda _, results=results: results)  # type: ignore[misc]
+            outputs = {
+                name: replace(
+                    expected_from(results[name], max(old.sample.size, FEWEST_SUMS)), sized_by_data=old.sized_by_data
+                )
+                for name, old in case.outputs.items()
+            }
+            cases.append(replace(case, outputs=outputs))
+        eager.reset()
+        self.references = replace(self.references, cases=cases)
+        return measured(before, moved).errors
 
     def _order(self) -> Any:
         return StableOrder() if self.references.ties else contextlib.nullcontext()
@@ -148,7 +187,7 @@ class EagerRuns:
             runs = [self._at_precision(precision)]
         else:
             # With 16-bit inputs the references are rounded themselves, and that shows only against a wider run.
-            runs = [self._at_precision(precision)] if precision.used != {"fp32"} else []
+            runs = [self._at_precision(precision)] if precision.used != {"fp32"} or self._shipped.rounds_blocks else []
             self._model.float()
             wide = _Setting(
                 "fp32", torch.float32, lambda _: [_WideAccumulation(torch.float32)], _HALVES, precision.output
@@ -163,15 +202,20 @@ class EagerRuns:
 
     def _at_precision(self, precision: Precision) -> Sketches:
         def measure(dtype: torch.dtype, modes: Callable[[EagerModel], Sequence[Any]]) -> Sketches:
-            return self._sketches(_Setting(precision.default, dtype, modes, output=precision.output))
+            def with_kernels(eager: EagerModel) -> Sequence[Any]:
+                return *modes(eager), *self._shipped.kernels_rounding(eager.model)
+
+            return self._sketches(_Setting(precision.default, dtype, with_kernels, output=precision.output))
 
         def with_rounding() -> Sketches:
-            weights: QuantisedWeights = {}
-            return measure(
-                torch.float32,
-                lambda eager: [_WideAccumulation(torch.float32), Rounding(eager, precision, weights).watching()],
-            )
+            def modes(eager: EagerModel) -> Sequence[Any]:
+                rounding = Rounding(eager, precision, self._quantised, self._shipped)
+                return _WideAccumulation(torch.float32), rounding.watching()
 
+            return measure(torch.float32, modes)
+
+        if precision.used == {"fp32"} and self._shipped.rounds_blocks:
+            return measure(torch.float32, lambda _: ())
         if len(precision.used) > 1 or precision.default not in _CAST_TO:
             return with_rounding()
         dtype = _CAST_TO[precision.default]
@@ -201,7 +245,7 @@ class EagerRuns:
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
 
     def _sketches(self, setting: _Setting) -> Sketches:
-        eager, cases, near_ties = self._eager(), self.references.cases, self._near_ties
+        eager, cases, near_ties = self._eager(is_reference=False), self.references.cases, self._near_ties
 
         def sketch(number: int, modes: Sequence[Any]) -> dict[str, Sketch]:
             self._progress(f"running eager for {setting.label}", number, len(cases))
@@ -278,7 +322,8 @@ def _as_output(value: np.ndarray, precision: str | None, expected: Expected) -> 
 class _WideAccumulation(TorchDispatchMode):  # type: ignore[misc]
     """Computes matmuls as hardware for `dtype` does: rounded operands, fp32 sums, one rounding at the end.
 
-    Few CPUs have such hardware, and torch's fallback for the others is too slow for a build.
+    Few CPUs have such hardware, and torch's fallback for the others is too slow for a build. AMX is such hardware,
+    and a large model gains most from it.
     """
 
     supports_higher_order_operators = True
@@ -294,6 +339,8 @@ class _WideAccumulation(TorchDispatchMode):  # type: ignore[misc]
         applies = any(isinstance(operand, torch.Tensor) and operand.dtype == dtype for operand in args)
         if packet not in _SUMMED_WIDE or kwargs.get("out") is not None or not applies:
             return operator(*args, **kwargs)
+        if dtype == torch.bfloat16 and any(isinstance(operand, LazyWeight) for operand in args) and has_amx():
+            return operator(*pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype), args), **kwargs)
         wide = torch.promote_types(dtype, torch.float32)
         result = operator(
             *pytree.tree_map_only(torch.Tensor, lambda t: (t.to(dtype) if packet in MATMULS else t).to(wide), args),

@@ -16,7 +16,8 @@ from buildtool.compiler.frontend.capture.entries import exported_entries
 from buildtool.compiler.frontend.eager.mixed_precision import Rounding
 from buildtool.compiler.frontend.eager.model import EagerModel
 from buildtool.compiler.frontend.eager.ties import StableOrder
-from buildtool.compiler.frontend.export import translated, write_weights
+from buildtool.compiler.frontend.export import translated
+from buildtool.compiler.frontend.raw_weight_files import write_weights
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
 from buildtool.compiler.frontend.tensors import to_numpy, to_torch
 from buildtool.compiler.frontend.torch_internals import without_dispatch_modes

@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 
+from buildtool.compiler.frontend.eager.matmuls import GROUPED_MATMULS
 from buildtool.compiler.frontend.eager.model import EagerModel
+from buildtool.compiler.frontend.eager.shipped import AS_LOADED, Shipped
+from buildtool.compiler.frontend.loading.lazy_weights import LazyWeight, storage_key
+from buildtool.compiler.frontend.loading.steps import Steps
 from buildtool.compiler.frontend.torch_internals import (
     OpOverload,
     TorchDispatchMode,
@@ -37,7 +41,6 @@ _ATTENTION = (
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 )
-_GROUPED_MATMULS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")  # rows, matrices, and where runs end
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "amp": torch.bfloat16}
 _QUANTISABLE = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_KEPT = 1 << 28  # quantised weights, of two bytes each
@@ -50,16 +53,27 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, eager: EagerModel, precision: Precision, quantised: QuantisedWeights) -> None:
-        """`quantised` saves work between calls of one model."""
+    def __init__(
+        self,
+        eager: EagerModel,
+        precision: Precision,
+        quantised: QuantisedWeights,
+        shipped: Shipped = AS_LOADED,
+        is_reference: bool = False,
+    ) -> None:
+        """`quantised` saves work between calls of one model. A reference has only the roundings to 8 bits."""
         super().__init__()
-        self._quantised = quantised
+        self._quantised, self._is_reference = quantised, is_reference
+        self._is_noisy = shipped.rounds_layers and not is_reference
+        self._grids = {(storage_key(weight), kind): grid for weight, kind, grid in shipped.grids(eager.model)}
+        self._small = {storage_key(eager.model.get_parameter(each.name)) for each in shipped.plan.parameters}
         self._parameters = {name for name, _ in eager.model.named_parameters()}
         self._eager, self._assignment = eager, Assignment(precision, layers_of(eager.model))
         self._modules = [""]
         self._steps: dict[int, str] = {}  # the module behind each autograd node, by its sequence number
         weights = (*eager.model.named_buffers(), *eager.model.named_parameters())
-        self._weights = {tensor.untyped_storage().data_ptr(): name for name, tensor in weights}
+        self._weights = {storage_key(tensor): name for name, tensor in weights}
+        self._small |= {storage_key(x) for _, x in weights if isinstance(getattr(x, "stored", None), Steps)}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -90,14 +104,22 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         kwargs, module = kwargs or {}, self._module()
         if not isinstance(operator, OpOverload) or operator.is_view or kwargs.get("out") is not None:
             return operator(*args, **kwargs)
-        is_grouped, is_convolution = operator.name() in _GROUPED_MATMULS, operator.overloadpacket is aten.convolution
+        is_grouped, is_convolution = operator.name() in GROUPED_MATMULS, operator.overloadpacket is aten.convolution
         is_matmul = is_grouped or operator.overloadpacket in MATMULS
         last = args[1] if is_grouped or is_convolution else args[-1] if is_matmul else None
-        weight = self._weights.get(last.untyped_storage().data_ptr()) if isinstance(last, torch.Tensor) else None
+        key = storage_key(last) if isinstance(last, torch.Tensor) else 0
+        weight = self._weights.get(key) if key else None
         floats, quantised = self._assignment.of(owner(module, weight) if weight else module)
-        at = 1 if is_grouped else len(args) - 1
-        if quantised and weight and last is args[at] and args[at].dim() > 1 and args[at].dtype in _QUANTISABLE:
-            pair = _quantised(args[at - 1], -1, quantised), self._quantised_weight(weight, args[at], quantised)
+        floats = "fp32" if self._is_reference else floats
+        grid, at = self._grids.get((key, quantised)), 1 if is_grouped or is_convolution else len(args) - 1
+        is_layer = weight and key not in self._small and (grid or not is_convolution) and last is args[at]
+        if quantised and weight and is_layer and args[at].dim() > 1 and args[at].dtype in _QUANTISABLE:
+            # Any other order of sums moves some inputs to a neighbouring step. This moves more of them.
+            x = _rounded(args[at - 1], "bf16") if self._is_noisy else args[at - 1]
+            x = _on_grid(x, *grid, quantised) if grid else _quantised(x, -1, quantised)
+            matrix = args[at].flatten(1).T if is_convolution else args[at]
+            matrix = self._quantised_weight(weight, matrix, quantised)
+            pair = x, matrix.T.reshape(args[at].shape) if is_convolution else matrix
             result = operator(*args[: at - 1], *pair, *args[at + 1 :], **kwargs)
             return _rounded(result, floats) if floats in ("bf16", "fp16") else result
         multiplies = is_matmul or operator.overloadpacket in _ATTENTION
@@ -112,13 +134,20 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _rounded(tensor: torch.Tensor, precision: str) -> torch.Tensor:
-    if tensor.dtype != torch.float32:
+    if tensor.dtype != torch.float32 or isinstance(tensor, LazyWeight):
         return tensor
     if precision == "tf32":  # tensor cores drop the low 13 bits of the significand
         return (tensor.view(torch.int32) & ~0x1FFF).view(torch.float32)
     narrow = tensor.to(_HALVES[precision]).float()
     # A mask's lowest number must not become infinite, nor a value that the model has upcast itself.
     return torch.where(narrow.isinf(), tensor, narrow)
+
+
+def _on_grid(x: torch.Tensor, scale: float, zero: float, kind: str) -> torch.Tensor:
+    steps = x.float() * (1 / torch.tensor(scale))
+    if kind == "fp8":
+        return (steps.clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+    return (steps.round().clamp(-zero, 255 - zero) * scale).to(x.dtype)
 
 
 def _quantised(tensor: torch.Tensor, depth: int, kind: str) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -29,7 +29,9 @@ class EagerModel:
         entries: Sequence[EntryRequest],
         exported: Sequence[ExportedEntry] = (),
         draws_as_compiled: bool = False,
+        around: Callable[[EagerModel], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
+        self._around = around
         self.model, self.entries = model, {entry.name: FlatEntry(model, entry) for entry in entries}
         self.runner: GraphRunner | None = None  # of the last call, if that was a graph's
         self._rewritten = {entry.name: entry for entry in exported if entry.is_rewritten}
@@ -48,7 +50,7 @@ class EagerModel:
         flat, draws = self.entries[entry], SeededDraws(self._calls_that_drew)
         loss = flat.entry.loss if gradients else None
         with torch.set_grad_enabled(bool(loss)), intercepted_launches(), without_fast_path():
-            with draws if self._draws_as_compiled else contextlib.nullcontext():
+            with draws if self._draws_as_compiled else contextlib.nullcontext(), self._around(self):
                 outputs = self._outputs(flat, [inputs[tensor.name] for tensor in flat.entry.tensors], observe)
             self._calls_that_drew += bool(draws.draws)
             if loss and loss in outputs:

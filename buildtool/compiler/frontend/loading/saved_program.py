@@ -10,7 +10,7 @@ import torch
 from torch.export.graph_signature import InputKind, TensorArgument
 
 from buildtool.compiler.frontend.request import ExportRequest
-from buildtool.compiler.frontend.torch_internals import expression_of, pytree
+from buildtool.compiler.frontend.torch_internals import expression_of, pytree, register_quantised_operators
 from buildtool.compiler.options import Dim, Extent, TensorInput
 from buildtool.errors import Error
 from buildtool.messages import shown, suggestion
@@ -21,6 +21,7 @@ _LARGEST_SIZE = 2**31 - 1
 class SavedProgram(torch.nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
+        register_quantised_operators()
         try:
             with path.open("rb") as file:
                 program = torch.export.load(file)

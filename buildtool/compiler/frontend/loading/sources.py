@@ -11,6 +11,7 @@ import torch
 from buildtool.compiler.frontend.blame import blamed_on_model
 from buildtool.compiler.frontend.loading import hub, timm_models, weights
 from buildtool.compiler.frontend.loading.locations import Commits
+from buildtool.compiler.frontend.loading.quantised_modules import adopt_quantisation
 from buildtool.compiler.frontend.loading.saved_program import SavedProgram
 from buildtool.compiler.frontend.loading.transformers_models import TransformersLoader
 from buildtool.compiler.frontend.loading.user_code import ImportRecorder, named_in
@@ -43,6 +44,7 @@ def load_model(
             weights.load_checkpoint(module, source.checkpoint, warn, heads)
         if source.random:
             weights.perturb(model)
+        adopt_quantisation(model)
         model.train() if source.train else model.eval()
         return model
 

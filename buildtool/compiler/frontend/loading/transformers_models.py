@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
-from buildtool.compiler.frontend.loading import hub, key_names, transformers_keys
+from buildtool.compiler.frontend.loading import hub, key_names, mapped, transformers_keys
 from buildtool.compiler.frontend.loading.checkpoints import State, read_checkpoint
 from buildtool.compiler.frontend.loading.key_names import require_fit, some_of
+from buildtool.compiler.frontend.loading.lazy_weights import LazyWeight
 from buildtool.compiler.frontend.loading.locations import Commits, subfolder_of
+from buildtool.compiler.frontend.loading.quantised_checkpoints import with_quantised_weights
+from buildtool.compiler.frontend.loading.steps import Steps
 from buildtool.compiler.frontend.request import ModelSource
 from buildtool.errors import Error
 from buildtool.messages import shown, suggestion
@@ -56,17 +59,36 @@ class TransformersLoader:
         return self._construct(self._config)
 
     def trained(self) -> Any:
-        if self._source.checkpoint:
-            saved = read_checkpoint(self._source.checkpoint, self._warn)
-            self._refuse_quantised(saved)
-            with torch.device("meta"):
-                skeleton = self.untrained()
-            model, report = self._from_state(skeleton, saved)
+        source, file = self._source, self._source.checkpoint or self._weights_file()
+        has_adapter = not source.checkpoint and self._has_adapter()
+        is_quantised = any(getattr(config, "quantization_config", None) for config in _configs_in(self._config))
+        is_mapped = file and ".safetensors" in file.name and not has_adapter
+        if file and is_mapped and not source.checkpoint and file.suffix == ".json":
+            self._transformers.utils.hub.get_checkpoint_shard_files(self._place, str(file), **self._access)
+        saved = read_checkpoint(file, self._warn) if file and (source.checkpoint or is_quantised or is_mapped) else {}
+        quantisation = self._take_quantisation(saved)
+        is_large = is_mapped and not source.train and mapped.is_large(saved)
+        if source.checkpoint or quantisation or is_large:
+            saved = mapped.with_lazy_matrices(saved, file) if is_large and file else saved
+            model, report = self._from_file(saved, quantisation, has_adapter)
         else:
-            self._refuse_quantised(None)
-            model, report = self._from_folder()
+            model, report = self._from_folder(has_adapter)
         self._require_fit(model, report)
         return model
+
+    def _from_file(self, saved: State, quantisation: Any, has_adapter: bool) -> tuple[Any, Report]:
+        with torch.device("meta"):
+            skeleton = self.untrained()
+        if quantisation:
+            if has_adapter:
+                raise Error(f"{self._label} is quantised and holds a peft adapter; merge them before quantising")
+            saved = with_quantised_weights(saved, quantisation, self._label, self._warn)
+            saved = _as_the_layers_hold_them(saved, skeleton)
+        model, report = self._from_state(skeleton, saved)
+        mapped.settle(model)
+        if not self._source.checkpoint and model.can_generate() and (file := self._file("generation_config.json")):
+            model.generation_config = self._transformers.GenerationConfig.from_pretrained(file.parent)
+        return model, report
 
     def _configure(self, overrides: dict[str, Any]) -> Any:
         config, unused = self._transformers.AutoConfig.from_pretrained(
@@ -106,22 +128,16 @@ class TransformersLoader:
             self._class = type(model)
         return model
 
-    def _refuse_quantised(self, saved: State | None) -> None:
-        for config in _configs_in(self._config):
-            if (settings := getattr(config, "quantization_config", None)) is None:
-                vars(config).pop("quantization_config", None)
-            elif saved is not None and not any(_is_quantised(name, value) for name, value in saved.items()):
-                del config.quantization_config  # it describes the weights that model.weights replaces
-            else:
-                is_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-                method = settings.get("quant_method") or ("bitsandbytes" if is_bnb else "an unnamed method")
-                raise Error(
-                    f"{self._label} is quantised with {method} (its quantization_config), which buildtool cannot read; "
-                    "build from the unquantised checkpoint, and set 'precision'"
-                )
+    def _take_quantisation(self, saved: State) -> Any:
+        """Removes the settings from the config, since transformers would act on them."""
+        found = [vars(config).pop("quantization_config", None) for config in _configs_in(self._config)]
+        is_replaced = self._source.checkpoint and not any(_is_quantised(name, value) for name, value in saved.items())
+        return None if is_replaced else next(filter(None, found), None)
 
-    def _from_folder(self) -> tuple[Any, Report]:
-        has_adapter = self._file("adapter_config.json") and self._file("adapter_model.safetensors", "adapter_model.bin")
+    def _has_adapter(self) -> bool:
+        return bool(self._file("adapter_config.json") and self._file("adapter_model.safetensors", "adapter_model.bin"))
+
+    def _from_folder(self, has_adapter: bool) -> tuple[Any, Report]:
         if has_adapter and not importlib.util.find_spec("peft"):
             raise Error(
                 f"{self._label} holds a peft adapter, which transformers would ignore; merge it with peft's "
@@ -230,3 +246,18 @@ def _configs_in(config: Any) -> Iterator[Any]:
 def _is_quantised(name: str, value: Any) -> bool:
     is_narrow = isinstance(value, torch.Tensor) and name.endswith("weight") and value.element_size() == 1
     return is_narrow or bool(key_names.QUANTISED.search(name))
+
+
+def _as_the_layers_hold_them(saved: State, skeleton: Any) -> State:
+    """Quantised layers are all saved alike. But GPT-2's are transposed, and the first tools gave every one a bias."""
+    modules, prefix, state = dict(skeleton.named_modules()), skeleton.base_model_prefix, dict(saved)
+    for key, weight in saved.items():
+        if isinstance(weight, LazyWeight) and isinstance(weight.stored, Steps):
+            name = key.removesuffix(".weight")
+            module = next(
+                filter(None, map(modules.get, (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")))), None
+            )
+            state[key] = weight.T if type(module).__name__ == "Conv1D" else weight
+            if getattr(module, "bias", 0) is None and not saved.get(f"{name}.bias", torch.ones(1)).any():
+                del state[f"{name}.bias"]
+    return state

@@ -163,3 +163,8 @@ def named_in(module: ModuleType, file: str, name: str) -> Any:
         defined = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
         raise Error(f"{file} does not define '{first}'; {suggestion(first, defined, 'names')}")
     return operator.attrgetter(name)(module)
+
+
+def user_function(file: Path, name: str) -> Callable[..., Any]:
+    recorder = next((finder for finder in sys.meta_path if isinstance(finder, ImportRecorder)), ImportRecorder())
+    return named_in(recorder.import_file(file), file.name, name)  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ import torch
 from buildtool.compiler.frontend.loading import key_names
 from buildtool.compiler.frontend.loading.checkpoints import State, holds_skipped, read_checkpoint
 from buildtool.compiler.frontend.loading.key_names import require_fit, some_of
+from buildtool.compiler.frontend.loading.lazy_weights import Halves, LazyWeight, storage_key
 from buildtool.errors import Error
 from buildtool.messages import shown
 
@@ -88,13 +89,13 @@ def perturb(model: torch.nn.Module, seed: int = 0) -> None:
 
 def require_no_nan(model: torch.nn.Module, used: Iterable[torch.Tensor]) -> None:
     """Checks the parameters and running statistics that the graph reads. Other buffers may hold NaN on purpose."""
-    read = {tensor.untyped_storage().data_ptr() for tensor in used}
+    read = {storage_key(tensor) for tensor in used}
     statistics = [(name, value) for name, value in model.named_buffers() if name.endswith(STATISTICS)]
     faulty = [
         name
         for name, value in (*model.named_parameters(), *statistics)
         if not torch.nn.parameter.is_lazy(value) and value.layout == torch.strided
-        if value.untyped_storage().data_ptr() in read and _has_nan(value)
+        if storage_key(value) in read and _has_nan(value)
     ]
     if faulty:
         raise Error(
@@ -105,5 +106,7 @@ def require_no_nan(model: torch.nn.Module, used: Iterable[torch.Tensor]) -> None
 
 def _has_nan(tensor: torch.Tensor) -> bool:
     """A maximum is NaN if any value is, and finding it takes a tenth of the time of a mask."""
+    if isinstance(tensor, LazyWeight) and isinstance(tensor.stored, Halves):
+        tensor = tensor.stored.values
     has_maximum = tensor.numel() and tensor.is_floating_point() and tensor.element_size() > 1
     return bool((tensor.detach().amax() if has_maximum else tensor).isnan().any())

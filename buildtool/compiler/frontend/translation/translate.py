@@ -15,6 +15,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from buildtool.compiler.frontend.loading.lazy_weights import LazyWeight
+from buildtool.compiler.frontend.loading.steps import Steps
 from buildtool.compiler.frontend.request import OperatorInC
 from buildtool.compiler.frontend.torch_internals import (
     FakeTensor,
@@ -41,6 +43,7 @@ from buildtool.compiler.frontend.translation.dispatch import Dispatcher
 from buildtool.compiler.frontend.translation.gradients import Tape
 from buildtool.compiler.frontend.translation.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
 from buildtool.compiler.frontend.translation.origins import origin_of
+from buildtool.compiler.frontend.translation.quantised_weights import dequantised, without_idle_zero_points
 from buildtool.compiler.frontend.translation.sizes import SizeTranslator
 from buildtool.compiler.frontend.translation.walking import refusal, walk
 from buildtool.compiler.ir.graph import GENERATOR, Function, Graph, Result, Source, SourceRole, every_node
@@ -81,6 +84,8 @@ def translate(
     state = {result.name for function in functions for result in function.mutations} & weights.tensors.keys()
     functions, state = _without_unread_state(functions, state)
     weights.require_separate(state)
+    fixed = {name: tensor for name, tensor in weights.tensors.items() if name not in state}
+    functions = [without_idle_zero_points(function, fixed) for function in functions]
     zeroed = tuple(sorted(filter(weights.needs_no_room, state)))
     return Graph(symbols, tuple(_with_state(function, state) for function in functions), zeroed=zeroed), weights.tensors
 
@@ -113,7 +118,8 @@ def _symbol(dim: Dim) -> Symbol:
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    start = (id(tensor.stored), tensor.storage_offset()) if isinstance(tensor, LazyWeight) else tensor.data_ptr()
+    return start, tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Weights:
@@ -122,6 +128,7 @@ class _Weights:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.in_checkpoints: set[str] = set()
+        self.quantised: dict[Steps, str] = {}  # these are nodes, made of several raw weights
         self._names: dict[tuple[Any, ...], str] = {}
 
     def name(self, tensor: torch.Tensor, name: str) -> str:
@@ -149,7 +156,8 @@ class _Weights:
             reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             return range(tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size())
 
-        spans = {name: span(tensor) for name, tensor in self.tensors.items() if state and tensor.numel()}
+        plain = {name: tensor for name, tensor in self.tensors.items() if not isinstance(tensor, LazyWeight)}
+        spans = {name: span(tensor) for name, tensor in plain.items() if state and tensor.numel()}
         for name, (other, theirs) in itertools.product(sorted(state & spans.keys()), spans.items()):
             if other != name and theirs.start < spans[name].stop and spans[name].start < theirs.stop:
                 raise CompileError(
@@ -267,11 +275,17 @@ class _Translator:
         tensor = (program.constants if spec.target in program.constants else program.state_dict)[spec.target].detach()
         if spec.kind == InputKind.CONSTANT_TENSOR and tensor.numel() == 1:
             return name, self._constant(tensor)
+        if isinstance(tensor, LazyWeight) and isinstance(steps := tensor.stored, Steps):
+            name = self._weights.quantised.setdefault(steps, name)
+            return name, dequantised(self._builder, name, steps, tensor, self._part_of_weight)
         name = self._weights.name(tensor, name)
         if spec.target in program.state_dict and not spec.target.startswith(f"{ATTRIBUTES}."):
             self._weights.in_checkpoints.add(name)
         role: SourceRole = "parameter" if spec.kind == InputKind.PARAMETER else "constant"
         return name, self._builder.source(name, role, self._dispatcher.type_of(tensor))
+
+    def _part_of_weight(self, tensor: torch.Tensor, name: str) -> Tensor:
+        return self._builder.source(self._weights.name(tensor, name), "constant", self._dispatcher.type_of(tensor))
 
     def _constant(self, tensor: torch.Tensor) -> Tensor:
         """Numbers that are written in the code, as opposed to weights."""

@@ -39,6 +39,22 @@ void bt_run_gemm(bt_frame *frame, const bt_gemm *gemm, const bt_microkernel_set 
 void bt_run_amx_gemm_pairs(bt_frame *frame, const bt_gemm *gemm, const int32_t *configuration);
 void bt_run_amx_gemm_bytes(bt_frame *frame, const bt_gemm *gemm, const int32_t *configuration);
 
+typedef enum { BT_GROUP_uint8, BT_GROUP_float16, BT_GROUP_bfloat16, BT_GROUP_float32 } bt_group_dtype;
+
+/* The scales and zero points of weights in small numbers, whose steps are the GEMM's `right`. `zeros` may be null. */
+typedef struct {
+    int64_t size; /* of a group, along the depth */
+    const void *scales;
+    bt_group_dtype scale_dtype;
+    const void *zeros;
+    bt_group_dtype zero_dtype;
+} bt_weight_groups;
+
+/* Both take rows of float32. The integer ones round them to 8 bits. `configuration` is a block's rows. */
+typedef void bt_weight_only_gemm(bt_frame *frame, const bt_gemm *gemm, const bt_weight_groups *groups, const int32_t *configuration);
+bt_weight_only_gemm bt_run_integer_gemm_int4, bt_run_integer_gemm_int8;
+bt_weight_only_gemm bt_run_decoding_gemm_int4, bt_run_decoding_gemm_int8, bt_run_decoding_gemm_fp8;
+
 /* Integer tiles leave their sums as they are. */
 BT_INLINE void bt_convert_sums(float *sums) {
     v_store_float32(sums, __builtin_convertvector((vint)v_load_float32(sums, BT_LANES), vfloat), BT_LANES);

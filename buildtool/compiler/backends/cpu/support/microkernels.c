@@ -13,11 +13,15 @@ enum { DEPTH_PER_STEP = 2, STEP_BYTES = 64 };
 #elif defined(BT_TILES_bytes)
 enum { DEPTH_PER_STEP = 4, STEP_BYTES = 64 };
 #define load_right(from) v_load_float32((const float *)(from), BT_LANES)
+#ifdef BT_NEON
+#define multiply_add(a, b, sum) (vfloat) vdotq_s32((int32x4_t)(sum), (int8x16_t)(a), (int8x16_t)(b))
+#else
 /* gcc 12 copies the sum around every call of the intrinsic. */
 BT_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
+#endif
 
 #elif defined(BT_TILES_words)
 enum { DEPTH_PER_STEP = 2, STEP_BYTES = 32 };

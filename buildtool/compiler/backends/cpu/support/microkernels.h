@@ -47,7 +47,7 @@ typedef struct {
 } bt_microkernel_set;
 
 /* The first three multiply float32 rows by weights of that dtype. `pairs` is bfloat16 on both sides, `words` is int16
- * by int8, and `bytes` is uint8 by int8. */
+ * by int8, and `bytes` is uint8 by int8, or on Arm int8 by int8. */
 extern const bt_microkernel_set bt_tiles_float32, bt_tiles_bfloat16, bt_tiles_float16, bt_tiles_pairs, bt_tiles_words,
     bt_tiles_bytes;
 

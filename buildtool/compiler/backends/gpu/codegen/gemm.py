@@ -36,11 +36,13 @@ def as_tensor_map(
 
 def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
     """Whether the right operand is a weight with an aligned row for each column, as a linear layer's is."""
-    is_weight = any(parameter.constant and parameter.name == body.right.buffer for parameter in kernel.parameters)
+    is_weight = any(
+        parameter.constant and parameter.name == body.stored_right.buffer for parameter in kernel.parameters
+    )
     return (
         is_weight
         and body.tap.extent is ONE
-        and bool(as_tensor_map(kernel, body.right, body.column, body.depth, (0, 0)))
+        and bool(as_tensor_map(kernel, body.stored_right, body.column, body.depth, (0, 0)))
     )
 
 
@@ -79,7 +81,7 @@ class GemmWriter(Writer[Gemm]):
             splits = self.split_tiles(tile.extent, self.settings["split_k"], self.height * self.width)
             self._locate(tile)
             values.bind_block(body.row, "first_row", self.height, "[:, None]")
-            if self.settings["prefetch"] == 2 and self.uses_pdl and has_weights_in_rows(self.kernel, body):
+            if self.settings["prefetch"] == 2 and self.uses_pdl and self._has_weights_in_rows():
                 self._prefetch_first_steps()
         self._preload_epilogue_operands()
         self._main_loop()
@@ -119,12 +121,15 @@ class GemmWriter(Writer[Gemm]):
         matrix = as_tensor_map(self.kernel, access, row, column, box) if wanted else None
         return self.takes(matrix) if matrix else None
 
+    def _has_weights_in_rows(self) -> bool:
+        return has_weights_in_rows(self.kernel, self.body)
+
     def _prefetch_first_steps(self) -> None:
         """Each thread asks for a piece of one of the tile's columns, from where this block starts to read it."""
         values, body, depth = self.values, self.body, self.settings["block_depth"]
         lanes = max(32 * self.settings["warps"], power_of_two(self.width))
         size = _PREFETCHED_BYTES // power_of_two(lanes // self.width)
-        piece = size // dtypes.BYTES[self.kernel.dtypes[body.right.buffer]]
+        piece = size // dtypes.BYTES[self.kernel.dtypes[body.stored_right.buffer]]
         steps = values.index(ceil_divide(body.depth.extent, depth))
         start, end = (f"(split + {n}) * {steps} // {self.splits} * {depth}" for n in (0, 1))
         start, end = (start, end) if self.splits else ("0", values.index(body.depth.extent))
@@ -134,7 +139,7 @@ class GemmWriter(Writer[Gemm]):
                 f"own_column, own_depth = first_column + lane % {self.width}, {start} + lane // {self.width} * {piece}"
             )
             values.names |= {body.column: "own_column", body.depth: "own_depth"}
-            address = values.address(body.right.buffer, substitute(body.right.index[0], {body.tap: ZERO}))
+            address = values.address(body.stored_right.buffer, substitute(body.stored_right.index[0], {body.tap: ZERO}))
             mask = f"(own_column < {values.index(body.column.extent)}) & (own_depth + {piece} <= {end})"
             values.line(f"bt.prefetch_runs({address}, {size}, {mask})")
 
@@ -159,10 +164,7 @@ class GemmWriter(Writer[Gemm]):
         # The depth runs across the left operand and down the right, so each has an axis of its own.
         downward = Axis("depth_down", body.depth.extent)
         left = self._matrix(body.left, body.row, body.depth, (self.height, depth)) if body.tap.extent is ONE else None
-        steps, kind = index(step.extent), "int32" if body.arithmetic == "int8" else "float32"
-        limits = (
-            f"split * ({steps}) // {self.splits}, (split + 1) * ({steps}) // {self.splits}" if self.splits else steps
-        )
+        limits, kind = self._own_steps(step.extent), "int32" if body.arithmetic == "int8" else "float32"
         values.line(*(f"{part.sums} = tl.zeros(({self.height}, {part.width}), tl.{kind})" for part in self.parts))
         with values.block([f"for step in range({limits}):"], [step, body.tap, body.depth, downward]):
             values.line(f"tap = {values.wide(index(tap))}", f"first_depth = {index(stretch * depth)}")
@@ -177,14 +179,19 @@ class GemmWriter(Writer[Gemm]):
                 precision = self.dot_precision(body.arithmetic)
                 values.line(f"{part.sums} = bt.dot(left, right_for_{part.sums}, {part.sums}, {precision!r})")
 
+    def _own_steps(self, count: Index) -> str:
+        """The arguments of `range`."""
+        steps = self.values.index(count)
+        return f"split * ({steps}) // {self.splits}, (split + 1) * ({steps}) // {self.splits}" if self.splits else steps
+
     def _right(self, part: Part, downward: Axis, depth: int) -> str:
         values, body = self.values, self.body
-        if matrix := self._matrix(body.right, body.column, body.depth, (part.width, depth)):
+        if matrix := self._matrix(body.stored_right, body.column, body.depth, (part.width, depth)):
             start = f"{values.index(body.tap.index * body.depth.extent)} + first_depth"
             return f"{matrix}.load({self.corner(part.start, start)}).T"
         values.bind_block(downward, "first_depth", depth, "[:, None]")
         with self._columns(part, f"column_of_{part.sums}"):
-            operand = substitute(body.right, {body.depth: downward.index})
+            operand = substitute(body.stored_right, {body.depth: downward.index})
             return self.tile(operand, (downward, body.column), (depth, part.width))
 
     @contextmanager

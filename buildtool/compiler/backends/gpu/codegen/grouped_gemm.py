@@ -10,13 +10,15 @@ from buildtool.compiler.ir.kernel import GroupedGemm, Kernel
 
 def stacked_matrices(kernel: Kernel, body: GroupedGemm, box: tuple[int, int]) -> TensorMap | None:
     """One tensor map for all the matrices, if they lie one below the other."""
-    offset, columns = body.right.index[0], body.column.extent
+    offset, columns = body.stored_right.index[0], body.column.extent
     stride = offset.stride(body.column) or ZERO
     within = offset - (body.matrix * columns + body.column) * stride
     if within.buffers_read:
         return None
     channel = Axis("channel", body.matrices * columns)
-    return as_tensor_map(kernel, body.right.with_field("index", (within + stride * channel,)), channel, body.depth, box)
+    return as_tensor_map(
+        kernel, body.stored_right.with_field("index", (within + stride * channel,)), channel, body.depth, box
+    )
 
 
 class GroupedGemmWriter(GemmWriter):

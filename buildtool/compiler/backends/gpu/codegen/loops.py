@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import reduce
 from operator import mul
 
-from buildtool.compiler.backends.gpu.codegen.values import LoopValues, Values, is_window, over
+from buildtool.compiler.backends.gpu.codegen.values import LoopValues, Values, factors_of, is_window, over
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
 from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, product
 from buildtool.compiler.ir.kernel import Kernel, Loop, row_depth
 from buildtool.compiler.ir.term import Term, find, rewrite, substitute
-from buildtool.compiler.ir.value import Apply, Load, Reduce, Value
+from buildtool.compiler.ir.value import Load, Reduce
 
 
 def reduces_rows(body: Loop) -> bool:
@@ -31,16 +31,11 @@ def gemv_weights(kernel: Kernel) -> set[str]:
     }
 
 
-def _factors(value: Value) -> list[Value]:
-    is_product = isinstance(value, Apply) and value.op == "mul"
-    return [factor for part in value.arguments for factor in _factors(part)] if is_product else [value]  # type: ignore[attr-defined]
-
-
 def _scaled_afterwards(term: Term) -> Term:
     """Takes a norm's scale out of a GEMV's sum, so that the two reductions need not wait for each other."""
     if not isinstance(term, Reduce) or (term.op, term.dtype) != ("add", "float32") or not term.free_axes:
         return term
-    factors = _factors(term.body)
+    factors = factors_of(term.body)
     scales = [factor for factor in factors if not factor.free_axes and find(Reduce, factor)]
     rest = sorted((factor for factor in factors if factor not in scales), key=lambda factor: len(factor.free_axes))
     return reduce(mul, scales, Reduce("add", term.axes, reduce(mul, rest))) if scales and rest else term

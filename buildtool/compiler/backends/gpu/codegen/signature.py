@@ -113,6 +113,7 @@ def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str], h
         "",
         f"from {device.__name__} import triton_library as bt",
     ]
+    imports += [f"from {device.__name__} import weight_only as wo"] * any(" wo." in line for line in body)
     header = f"def {name}({', '.join(argument.name for argument in arguments)}):"
     return "\n".join(
         [*imports, *["", helpers] * bool(helpers), "", "", "@triton.jit", header, *(f"    {line}" for line in body), ""]

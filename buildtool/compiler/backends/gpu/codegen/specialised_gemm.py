@@ -52,7 +52,7 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
 
     @staticmethod
     def suits(kernel: Kernel, body: Gemm, target: GpuTarget) -> bool:
-        operands = (body.left, body.row), (body.right, body.column)
+        operands = (body.left, body.row), (body.stored_right, body.column)
         return (
             can_specialise(kernel, target)
             and body.tap.extent is ONE
@@ -69,7 +69,7 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
         self.sharers = 1 if self.is_ping_pong else CONSUMERS
         self.consumer_rows = rows = self.height // self.sharers
         boxes = [(body.left, body.row, rows, f"first_row + {consumer * rows}") for consumer in range(self.sharers)]
-        boxes += [(body.right, body.column, part.width, part.start) for part in self.parts]
+        boxes += [(body.stored_right, body.column, part.width, part.start) for part in self.parts]
         matrices = ", ".join(str(self._matrix(load, axis, body.depth, (size, depth))) for load, axis, size, _ in boxes)
         corners = ", ".join(self.corner(start, f"step * {depth}") for *_, start in boxes)
         self.shared = {"ring": f"ws.ring([{matrices}], {self.settings['stages']}, {self.sharers})"}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from operator import mul
 
 from buildtool.compiler.backends.c_text import size_name
 from buildtool.compiler.backends.emitter import Emitter, Scope
@@ -25,6 +27,7 @@ from buildtool.compiler.ir.index import (
 from buildtool.compiler.ir.kernel import Kernel, Store
 from buildtool.compiler.ir.term import Term, find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
+from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised, Packing
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -63,6 +66,26 @@ def is_window(reduction: Reduce) -> bool:
     along, points = reduction.axes[-1], product(axis.extent for axis in reduction.axes).bounds[1]
     contiguous = any(part.index[0].stride(along) is product([]) for part in find(Load, reduction))
     return points <= 4 or (points <= 128 and (len(reduction.axes) > 1 or (points <= 16 and not contiguous)))
+
+
+def factors_of(value: Value) -> list[Value]:
+    is_product = isinstance(value, Apply) and value.op == "mul"
+    return [factor for part in value.arguments for factor in factors_of(part)] if is_product else [value]  # type: ignore[attr-defined]
+
+
+def packed_product(reduction: Reduce) -> tuple[Dequantised, Value] | None:
+    """The weight and the vector of a GEMV over whole rows in small numbers."""
+    factors, depth = factors_of(reduction.body), reduction.axes[0]
+    weights = [factor for factor in factors if isinstance(factor, Dequantised)]
+    if reduction.op != "add" or len(reduction.axes) > 1 or len(weights) != 1 or depth.extent.divisor % BLOCK:
+        return None
+    (weight,), rest = weights, [factor for factor in factors if factor is not weights[0]]
+    word, shift = Packing(weight.format.bits, False).word_and_shift(depth.index)
+    row = weight.word.index[0] - word
+    is_whole_row = weight.shift is shift and depth not in row.free_axes and row.free_axes and depth.extent.constant
+    is_whole_row = is_whole_row and row.divisor % weight.format.bits == 0 and weight.word.guard is TRUE
+    is_whole_row = is_whole_row and depth not in (weight.scale.index[0] - depth.index // weight.format.group).free_axes
+    return (weight, functools.reduce(mul, rest)) if is_whole_row and any(depth in x.free_axes for x in rest) else None
 
 
 class Values(Emitter):
@@ -202,7 +225,10 @@ class Values(Emitter):
         if isinstance(value, Reduce):
             across = self._rows and not is_window(value) and value.free_axes.isdisjoint(self._widths)
             # A reduction that varies with a window's axis is inside that window's loop, where it stays serial too.
-            return self._reduce(value, bool(across) and len(self.scopes) == 1)
+            across = bool(across) and len(self.scopes) == 1
+            if across and self._most_columns >= BLOCK and (split := packed_product(value)):
+                return self._sum_packed(value.axes[0], *split)
+            return self._reduce(value, across)
         return self._assign(self._expression(value))
 
     def _expression(self, value: Value) -> str:
@@ -291,6 +317,44 @@ class Values(Emitter):
                 )
         result = f"bt.across_{op}({total})" if across else total
         return self._assign(f"{result}.to({triton_type(reduction.dtype)})" if converted else result)
+
+    def _sum_packed(self, depth: Axis, weight: Dequantised, vector: Value) -> str:
+        """A GEMV over weights in small numbers, with a partial sum for each block."""
+        width = min(power_of_two(depth.extent.bounds[1]), self._most_columns)
+        total = self._assign(f"tl.zeros(({self._rows}, {width // BLOCK}), tl.float32)", "total")
+        with self.columns(depth.extent) as column:
+            is_whole = len(self.scopes) == 1
+            with self.early() if is_whole and self.needs_only_weights(weight) else nullcontext():
+                packed = self.packed_tile(weight, depth, "0" if is_whole else f"{column.name}_start", width, "int32")
+            x = self.value(substitute(vector, {depth: column.index}))
+            x = f"tl.where({mask}, {x}, 0.0)" if (mask := self.mask([column])) else x
+            self.line(f"{total} += wo.block_sums({packed}, {x})")
+        return self._assign(f"bt.across_add({total})")
+
+    def packed_tile(self, weight: Dequantised, depth: Axis, first: str, width: int, words: str) -> str:
+        """Loads `width` elements of each row from `first` on, as arguments for `device/weight_only`."""
+        form, rows = weight.format, self.mask(weight.free_axes - {depth})
+        blocks, loaded = -(-depth.extent.at({}) // BLOCK), []
+
+        def read(element: Load, pointer: str, at: str, limit: int) -> None:
+            start = self.address(element.buffer, substitute(element.index[0], {depth: ZERO}))
+            places = self._assign(at, "at")
+            mask = " & ".join(filter(None, [rows, f"({places} < {limit})" * bool(blocks * BLOCK % width)])) or "True"
+            load = "bt.load_once" if element.buffer in self.streamed else "bt.load"
+            loaded.append(self._assign(f"{load}({pointer.format(start)} + {places}, tl.full((), 1, tl.int1) & {mask})"))
+
+        each = 8 * dtypes.BYTES[words] // form.bits
+        places = f"{first} // {width} * {width // each} + tl.arange(0, {width // each})[None, :]"
+        read(weight.word, f"tl.cast({{}}, tl.pointer_type(tl.{words}))", places, blocks * BLOCK // each)
+        if form.group >= depth.extent.at({}) or form.group % width == 0:
+            places = f"{first} // {form.group} + tl.arange(0, 1)[None, :]"
+        elif width % form.group == 0:
+            places = f"{first} // {width} * {width // form.group} + tl.arange(0, {width // form.group})[None, :]"
+        else:
+            places = f"({first} + tl.arange(0, {width // BLOCK})[None, :] * {BLOCK}) // {form.group}"
+        for element in weight.loads[1:]:
+            read(element, "{}", places, -(-depth.extent.at({}) // form.group))
+        return ", ".join([*loaded, *["None"] * (weight.zero is None), repr(form.kind)])
 
     # ---- stores ----
 

@@ -8,9 +8,10 @@ from buildtool.compiler.backends.gpu.codegen.attention import padded
 from buildtool.compiler.backends.gpu.codegen.loops import gemv_weights
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, WGMMA_ROWS
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
-from buildtool.compiler.backends.gpu.codegen.values import is_window, power_of_two
+from buildtool.compiler.backends.gpu.codegen.values import is_window, packed_product, power_of_two
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import FEW_ROWS, GemmCostModel
+from buildtool.compiler.backends.gpu.search.weight_only import gemv_shapes
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import PAGE
@@ -65,7 +66,9 @@ def reduction(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
     columns = power_of_two(longest) if longest <= LONGEST_HELD_ROW else 2048
     along, is_gemv = reductions[0].axes[-1], bool(gemv_weights(problem.kernel))
     busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
-    if not any(_starts_contiguous(part, along) for part in find(Load, reductions[0])) and rows > 1:
+    if is_gemv and (packed := [each[0] for each in map(packed_product, reductions) if each]):
+        shapes = gemv_shapes(rows, longest, packed, problem)
+    elif not any(_starts_contiguous(part, along) for part in find(Load, reductions[0])) and rows > 1:
         # Neighbouring rows are neighbours in memory, so a block takes many.
         shapes = [
             (height, min(columns, 2048 // height), 4) for height in ((64, 32) if rows > 1 << 15 else (32, 16, 64))

@@ -97,7 +97,7 @@ class GemmCostModel:
             tma and bool(as_tensor_map(kernel, access, row, column, (0, 0)))
             for access, row, column in (
                 (body.left, body.row, body.depth),
-                (body.right, body.column, body.depth),
+                (body.stored_right, body.column, body.depth),
                 (body.stores[0], body.row, body.column),
             )
         )

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.kinds import kind_of
-from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.kernel import Gemm, Kernel
+from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.targets import GpuTarget
 
 _RANGES = {"stages": (1, 8), "persistent": (0, 4), "tma": (0, 3), "waves_per_eu": (0, 8)}
@@ -26,6 +27,10 @@ def faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> It
         yield f"{target.name} has no TMA"
     if "stages" in settings:
         yield from _tile_faults(settings, target)
+    if isinstance(kernel.body, Gemm) and isinstance(kernel.body.right, Dequantised):
+        is_plain = not any(settings[name] for name in ("tma", "persistent", "epilogue_subtile"))
+        if not is_plain or settings["block_depth"] < BLOCK or settings["block_columns"].bit_count() > 1:
+            yield f"weights in small numbers need a plain tile whose sides are powers of two, {BLOCK} or more deep"
     if settings.get("warp_specialise"):
         yield from _specialisation_faults(kernel, settings, target)
 

@@ -11,8 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from buildtool.compiler.backends.gpu.kinds import candidates
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import GemmCostModel
 from buildtool.compiler.backends.gpu.search.grouped_gemm import GroupedCostModel
+from buildtool.compiler.backends.gpu.search.weight_only import WeightOnlyCostModel
 from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel
 from buildtool.compiler.ir.program import Configuration, RowBuckets, bucketed_rows
+from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.targets import GpuTarget
 
 _STEPS_PER_DOUBLING = 6
@@ -47,7 +49,11 @@ def plan_row_buckets(
     )
 
 
-def _cost_model(kernel: Kernel, body: Gemm, sizes: Mapping[str, int], target: GpuTarget) -> GemmCostModel:
+def _cost_model(
+    kernel: Kernel, body: Gemm, sizes: Mapping[str, int], target: GpuTarget
+) -> GemmCostModel | WeightOnlyCostModel:
+    if isinstance(body.right, Dequantised):
+        return WeightOnlyCostModel(kernel, body, sizes, target)
     if isinstance(body, GroupedGemm):
         return GroupedCostModel(kernel, body, sizes, target)
     return GemmCostModel(kernel, body, sizes, target)

@@ -8,7 +8,7 @@ from buildtool.compiler.frontend.translation.builder import Builder, Operand, Sc
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Index, maximum
-from buildtool.compiler.ir.value import Value, apply, cast, non_negative, where
+from buildtool.compiler.ir.value import Value, apply, cast, inside, non_negative, where
 
 
 def _filled(b: Builder, fill: Operand) -> Tensor:
@@ -29,6 +29,12 @@ def ones(b: Builder, *_: Any, **__: Any) -> Tensor:
 @translates("full", "full_like", "new_full", "scalar_tensor")
 def full(b: Builder, *arguments: Any, **_: Any) -> Tensor:
     return _filled(b, arguments[-1])
+
+
+@translates("eye")
+def eye(b: Builder, *_: Any, **__: Any) -> Tensor:
+    """torch's decomposition counts in uint16 at some sizes."""
+    return b.result(lambda row, column: inside(row - column, 1))
 
 
 @translates("arange")

@@ -1,0 +1,150 @@
+"""Runs the model on calibration data, and gathers what quantisation needs to know of its layers' inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from buildtool.compiler.frontend.blame import blamed_on_model
+from buildtool.compiler.frontend.eager.cases import Progress
+from buildtool.compiler.frontend.eager.examples import dims_of, generated_inputs, odd_sizes
+from buildtool.compiler.frontend.eager.matmuls import LayerInputs
+from buildtool.compiler.frontend.eager.model import EagerModel
+from buildtool.compiler.frontend.loading.user_code import user_function
+from buildtool.compiler.frontend.request import CalibrationData, ExportRequest
+from buildtool.compiler.frontend.tensors import to_torch
+from buildtool.compiler.ir.graph import Generation
+from buildtool.compiler.quantising import QuantisationPlan
+from buildtool.compiler.quantising.statistics import Statistics
+from buildtool.errors import Error
+from buildtool.formats.tensor_files import read_tensors
+from buildtool.messages import shown
+
+_DROPPED_BITS = 19  # of a float32. The rest, with four bits of its fraction, choose a bin of the histogram
+_BINS = 1 << 32 - _DROPPED_BITS
+_CENTRES = ((torch.arange(_BINS) << _DROPPED_BITS) + (1 << _DROPPED_BITS - 1)).int().view(torch.float32).double()
+_SHRINKING = 2 ** (-torch.arange(48) / 8)
+_FP8_LARGEST, _FP8_HEADROOM = 240, 1.25  # the smaller of the two kinds; floats lose nothing by room to spare
+
+
+def calibrate(
+    model: torch.nn.Module,
+    request: ExportRequest,
+    plan: QuantisationPlan,
+    data: CalibrationData | None,
+    generation: Generation | None,
+    progress: Progress,
+) -> Statistics:
+    """Without `data`, the model's own text or generated inputs still show which columns are large."""
+    families = {each.name: each for each in plan.parameters if each.family}
+    layers = {each.weight: each.family for each in plan.layers}
+    squares: dict[str, Tensor] = {}
+    histograms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(_BINS, dtype=torch.int64))
+
+    def observe(name: str, x: Tensor) -> Tensor:
+        if name in layers and layers[name] == name:
+            bits = x.float().flatten().view(torch.int32)
+            histograms[name] += torch.bincount(bits >> _DROPPED_BITS & _BINS - 1, minlength=_BINS)
+        elif (own := families.get(name)) and own.family == name and x.shape[-1] == own.shape[own.depth]:
+            squares[name] = squares.get(name, 0) + x.flatten(0, -2).double().nan_to_num(0, 0, 0).square().sum(0)
+        return x
+
+    eager, calls = EagerModel(model, request.entries), 0
+    weights = [(name, model.get_parameter(name)) for name in (*families, *layers)]
+    for calls, (label, call) in enumerate(_calls(eager, request, data, generation), 1):
+        progress("calibrating", calls, 0)
+        with blamed_on_model(f"the model fails on {label}"), torch.no_grad(), LayerInputs(weights, observe):
+            call()
+        eager.reset()
+    if not calls:
+        raise Error("calibration: it gives no inputs")
+    seen = Statistics()
+    for name, sums in squares.items():
+        seen.set_mean_squares(name, sums.numpy())
+    for layer in plan.layers:
+        if not (counts := histograms[layer.family]).any():
+            raise Error(f"calibration: no input reaches {layer.weight}; add some that do, or exempt it by an override")
+        if counts[~_CENTRES.isfinite()].any():
+            raise Error(f"calibration: NaN or infinity reaches {layer.weight}; check the inputs")
+        seen.grids[layer.grid] = _grid(_CENTRES[counts > 0], counts[counts > 0], layer.kind)
+    return seen
+
+
+def _grid(values: Tensor, counts: Tensor, kind: str) -> tuple[float, float]:
+    """The scale and zero point with the least squared error. Clipping a few outliers may refine all the rest."""
+    low, high = (max(float(side.max()), 0) * (1 + 1 / 32) for side in (-values, values))
+    if kind == "fp8":
+        return float(np.float32(max(low, high, 1e-20) * _FP8_HEADROOM / _FP8_LARGEST)), 0
+    lows, highs = (
+        each.flatten()[:, None] for each in torch.meshgrid(low * _SHRINKING, high * _SHRINKING, indexing="ij")
+    )
+    steps = ((lows + highs) / 255).clamp(min=1e-20)
+    clipped = (values - highs).clamp(min=0) + (-lows - values).clamp(min=0)
+    errors = torch.where(clipped > 0, clipped.square(), torch.minimum(values.square(), steps.square() / 12))
+    best = int((errors * counts).sum(1).argmin())
+    return float(steps[best].float()), float((lows[best] / steps[best]).round())
+
+
+def _calls(
+    eager: EagerModel, request: ExportRequest, data: CalibrationData | None, generation: Generation | None
+) -> Iterator[tuple[str, Any]]:
+    if data:
+        for label, tensors in _inputs(data):
+            yield label, _call_for(eager, request, label, tensors)
+        return
+    if generation:
+        from buildtool.compiler.frontend.eager.sampled_text import SampledText  # needs transformers
+
+        yield "its own text", SampledText(eager.model, generation, 0).log_probabilities
+        return
+    for entry, seed in ((entry, seed) for entry in request.entries for seed in range(2)):
+        drawn = generated_inputs(entry, odd_sizes(dims_of(entry, request.dims), (3, 37, 11, 5)), seed)
+        inputs = {name: to_torch(item.tensor()) for name, item in drawn.items()}
+        yield "generated inputs", partial(eager.run, entry.name, inputs, False)
+
+
+def _inputs(data: CalibrationData) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    if not data.function:
+        for path in data.files:
+            yield shown(path), {name: to_torch(tensor) for name, tensor in read_tensors(path).items()}
+        return
+    torch.manual_seed(0)
+    name = f"{shown(data.files[0])}:{data.function}"
+    with blamed_on_model(f"calibration: {name} fails"):
+        for number, item in enumerate(user_function(data.files[0], data.function)(), 1):
+            if not isinstance(item, Mapping):
+                raise Error(f"calibration: {name} must yield dicts of tensors, and gave a {type(item).__name__}")
+            yield f"item {number} of {name}", {key: torch.as_tensor(value).clone() for key, value in item.items()}
+
+
+def _call_for(eager: EagerModel, request: ExportRequest, label: str, tensors: dict[str, Tensor]) -> Any:
+    """Sizes need not lie within `dims`, and keys that no input has, such as labels, are left out."""
+    for entry in sorted(request.entries, key=lambda entry: -len(entry.tensors)):
+        if all(spec.name in tensors for spec in entry.tensors):
+            for spec in entry.tensors:
+                given = tensors[spec.name]
+                if given.ndim != len(spec.shape) or given.is_floating_point() != ("float" in spec.dtype):
+                    found = f"{str(given.dtype).removeprefix('torch.')} of rank {given.ndim}"
+                    raise Error(
+                        f"calibration: '{spec.name}' in {label} is {found}, not {spec.dtype} of rank {len(spec.shape)}"
+                    )
+            inputs = {spec.name: tensors[spec.name].to(getattr(torch, spec.dtype)) for spec in entry.tensors}
+            return partial(eager.run, entry.name, inputs, False)
+    main = getattr(eager.model, "main_input_name", "input_ids")
+    if request.generate and main in tensors:
+        rows = {
+            name: x[None] if x.ndim == 1 else x.float() if x.is_floating_point() else x for name, x in tensors.items()
+        }
+        return partial(eager.model, **rows, use_cache=False)
+    wanted = [", ".join(spec.name for spec in entry.tensors) for entry in request.entries] + [main] * bool(
+        request.generate
+    )
+    raise Error(
+        f"calibration: {label} holds {', '.join(sorted(tensors)) or 'nothing'}; it should hold {' or '.join(wanted)}"
+    )

@@ -1,0 +1,133 @@
+"""Linear layers and convolutions whose inputs lie on one grid, as 8-bit GEMMs.
+
+Rounding is an ordinary pointwise kernel, so it becomes the epilogue of whatever made the inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Convolution, Linear, Node, Operation
+from buildtool.compiler.ir.grids import OnGrid, as_arithmetic
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, maximum, minimum, product, unflatten
+from buildtool.compiler.ir.value import (
+    TRUE,
+    Formula,
+    Value,
+    apply,
+    axes_of,
+    cast,
+    const,
+    guarded,
+    inside,
+    non_negative,
+    reduce,
+    where,
+)
+from buildtool.compiler.lowering import quantised
+from buildtool.compiler.lowering.context import Context
+from buildtool.compiler.lowering.convolution import channels_last, padded, source_of
+from buildtool.compiler.lowering.matmul import gemm_axes, lower_gemm
+from buildtool.compiler.passes.grids import multiplies_steps
+
+
+@dataclass(frozen=True)
+class _Border:
+    """How much of a window lies in the padding, before and after the input along one dimension."""
+
+    before: Index
+    after: Index
+    reach: int
+    dilation: int
+
+
+def has_fixed_scales(context: Context, node: Node, layer: Operation) -> bool:
+    if not isinstance(layer, Linear | Convolution) or not isinstance(layer.x.value, OnGrid):
+        return False
+    has_steps = bool(node.quantised) or isinstance(layer.weight.value, OnGrid)
+    can_multiply = layer.x.value.is_fp8 or context.rules.multiplies_int8
+    return has_steps and can_multiply and multiplies_steps(node) and context.is_constant(layer.weight)
+
+
+def lower_with_fixed_scales(context: Context, node: Node, layer: Linear | Convolution) -> None:
+    grid, is_linear = layer.x.value, isinstance(layer, Linear)
+    assert isinstance(grid, OnGrid)
+    operands = context.rules.quantised_operands("fp8" if grid.is_fp8 else "int8")
+    (outputs, inputs, *window), channel = layer.weight.shape, len(node.shape) - 1 if is_linear else 1
+    places = (*node.shape[:channel], *node.shape[channel + 1 :])
+    axes = gemm_axes(ONE, product(places), outputs, product(window), quantised.padded_depth(inputs))
+    _, row, column, tap, depth = (axis.index for axis in axes)
+    at, steps = unflatten(row, places), unflatten(tap, window)
+
+    shift = 0 if grid.is_fp8 else grid.to_unsigned - 128 * (operands.left == "int8")
+    x = _input_steps(context, layer.x, channel, shift, operands.left)
+    weight, weight_scales = _weight_steps(context, layer.weight, operands.right)
+    scales = context.stage(Formula(weight_scales.axes, weight_scales.value * grid.scale), "float32")
+    if isinstance(layer, Linear):
+        left, borders = x(*at, depth), []
+    else:
+        left = padded(x, at[0], depth, source_of(layer, at[1:], steps))
+        borders = [] if grid.is_fp8 else _borders(layer, at[1:])
+
+    # The padding is stored as 0, which is not the zero point. So each kind of border has sums of its own.
+    kinds = axes_of([*(limit.bounds[1] + 1 for each in borders for limit in (each.before, each.after)), outputs])
+    added = layer.bias(kinds[-1]) if layer.bias else const(0, "float32")
+    if not grid.is_fp8:
+        added = added - (grid.zero + shift) * scales(kinds[-1]) * _real_sums(weight, window, borders, kinds)
+    kind = [limit for each in borders for limit in (each.before, each.after)]
+    bias = context.stage(Formula(kinds, as_arithmetic(added)), "float32")(*kind, column)
+
+    context.allocate(node, None if is_linear else channels_last(node))
+    position, right = (*at[:channel], column, *at[channel:]), weight(column, tap, depth)
+    lower_gemm(context, node, axes, operands, left, right, position, bias, lambda result: result * scales(column))
+
+
+def _input_steps(context: Context, x: Formula, channel: int, shift: int, dtype: str) -> Formula:
+    shape = (*x.shape[:channel], quantised.padded_depth(x.shape[channel]), *x.shape[channel + 1 :])
+    axes = axes_of(shape)
+    grid, real = x(*axes), inside(axes[channel], x.shape[channel])
+    assert isinstance(grid, OnGrid)
+    step = where(real, guarded(as_arithmetic(grid.step), real), 0)
+    most = dtypes.LARGEST_FINITE.get(dtype)
+    low, high = (-most, most) if most else (grid.low + shift, grid.high + shift)
+    if shift or real is not TRUE or (most != grid.high and (most or getattr(step, "op", "") != "min")):
+        step = apply("min", apply("max", step + shift if shift else step, low), high)
+    order = [*range(channel), *range(channel + 1, len(axes)), channel]
+    return context.stage(Formula(axes, cast(step, dtypes.computed_as(dtype))), dtype, order)
+
+
+def _weight_steps(context: Context, weight: Formula, dtype: str) -> tuple[Formula, Formula]:
+    """The steps [outputs, taps, padded inputs], and the scale of each output."""
+    outputs, inputs, *window = weight.shape
+    axes = output, tap, depth = axes_of((outputs, product(window), quantised.padded_depth(inputs)))
+    real, element = inside(depth, inputs), weight(output, depth, *unflatten(tap, window))
+    if isinstance(element, OnGrid):
+        steps = where(real, guarded(as_arithmetic(element.step), real), 0)
+        return Formula(axes, cast(steps, dtype)), Formula((output,), element.scale)
+    flat = Axis("flat", tap.extent * depth.extent)
+    whole = Formula(axes, where(real, guarded(as_arithmetic(element), real), 0))
+    matrix = Formula((output, flat), whole(output, *unflatten(flat, whole.shape[1:])))
+    rounded, scales, _ = quantised.quantise_weight(context, matrix, dtype)
+    return Formula(axes, rounded(output, tap.index * depth.extent + depth)), scales
+
+
+def _borders(convolution: Convolution, at: Sequence[Index]) -> list[_Border]:
+    borders = []
+    starts = source_of(convolution, at, [ZERO] * len(at))
+    sizes = zip(starts, convolution.x.shape[2:], convolution.weight.shape[2:], convolution.dilation, strict=True)
+    for (start, length, size, dilation), padding in zip(sizes, convolution.padding, strict=True):
+        reach = (size.at({}) - 1) * dilation + 1
+        after = minimum(maximum(start + reach - length, 0), min(padding + 1, reach) if padding or reach > 1 else 0)
+        borders.append(_Border(minimum(maximum(-start, 0), padding), after, reach, dilation))
+    return borders
+
+
+def _real_sums(weight: Formula, window: Sequence[Index], borders: Sequence[_Border], kinds: Sequence[Axis]) -> Value:
+    tap, depth = axes_of(weight.shape[1:], "r")
+    real: Value = TRUE
+    for border, step, before, after in zip(borders, unflatten(tap, window), kinds[::2], kinds[1::2], strict=False):
+        place = step * border.dilation
+        real = real & non_negative(place - before) & non_negative(border.reach - 1 - after.index - place)
+    return reduce("add", [tap], where(real, reduce("add", [depth], cast(weight(kinds[-1], tap, depth), "float32")), 0))
