@@ -93,8 +93,8 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
 def warnings(graph: Graph, lowered: Lowered, options: LowerOptions) -> list[str | None]:
     precision, small = options.precision, quantisation_plan(graph, options.precision).parameters
     idle = "precision.weights finds no linear layer or embedding whose weight is a parameter, so it changes nothing"
-    is_unused = precision.calibrated and "int4" not in precision.weight_kinds and not precision.used & set(QUANTISED)
-    unused = "calibration is not used, since the precision has no int8 or fp8 layers and no int4 weights"
+    is_unused = precision.calibrated and not precision.weight_kinds and not precision.used & set(QUANTISED)
+    unused = "calibration is not used, since the precision has neither int8 or fp8 layers nor small weights"
     growth = growth_of_archive(lowered.prepare) if lowered.prepare else None
     notes = [idle * (bool(precision.weight_kinds) and not small), unused * is_unused]
     return [idle_quantisation(graph, precision), *notes, growth]

@@ -53,7 +53,7 @@ def record(plan: PackagePlan) -> LockedPackage:
     found = {label: digest for label, digest in found.items() if not _is_of_machine(label, plan.export)}
     if Finding.ENVIRONMENT in export.found:  # the model read them all
         variables = {}
-    statistics = plan.quantise and plan.quantise.inputs.get(f"calibrate:{STATISTICS}")
+    statistics = plan.quantise and plan.quantise.inputs[f"calibrate:{STATISTICS}"]
     published = manifest.read(plan.publish.folder)
     return LockedPackage(
         name=recipe.name,

@@ -21,6 +21,7 @@ class OnGrid(Value):
     low: int
     high: int
     is_fp8: bool
+    mean: Value | None  # as calibration found it. A layer that rounds its weights can then correct its bias
     dtype = "float32"
 
     @property

@@ -14,6 +14,8 @@ from buildtool.compiler.ir.grids import OnGrid, as_arithmetic
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, maximum, minimum, product, unflatten
 from buildtool.compiler.ir.value import (
     TRUE,
+    Apply,
+    Const,
     Formula,
     Value,
     apply,
@@ -24,6 +26,7 @@ from buildtool.compiler.ir.value import (
     inside,
     non_negative,
     reduce,
+    reinterpret,
     where,
 )
 from buildtool.compiler.lowering import quantised
@@ -31,6 +34,8 @@ from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.convolution import channels_last, padded, source_of
 from buildtool.compiler.lowering.matmul import gemm_axes, lower_gemm
 from buildtool.compiler.passes.grids import multiplies_steps
+
+_ROUNDER = 1.5 * 2**23  # adding it rounds a small float, and leaves the integer in its low bits
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,9 @@ def lower_with_fixed_scales(context: Context, node: Node, layer: Linear | Convol
     # The padding is stored as 0, which is not the zero point. So each kind of border has sums of its own.
     kinds = axes_of([*(limit.bounds[1] + 1 for each in borders for limit in (each.before, each.after)), outputs])
     added = layer.bias(kinds[-1]) if layer.bias else const(0, "float32")
+    if grid.mean:
+        stored, mean = context.stage(weight, operands.right), Formula((layer.x.axes[channel],), grid.mean)
+        added = added + _bias_correction(layer.weight, stored, weight_scales, mean, kinds[-1])
     if not grid.is_fp8:
         added = added - (grid.zero + shift) * scales(kinds[-1]) * _real_sums(weight, window, borders, kinds)
     kind = [limit for each in borders for limit in (each.before, each.after)]
@@ -89,13 +97,28 @@ def _input_steps(context: Context, x: Formula, channel: int, shift: int, dtype: 
     axes = axes_of(shape)
     grid, real = x(*axes), inside(axes[channel], x.shape[channel])
     assert isinstance(grid, OnGrid)
-    step = where(real, guarded(as_arithmetic(grid.step), real), 0)
+    step = where(real, guarded(_unclamped(as_arithmetic(grid.step), grid), real), 0)
     most = dtypes.LARGEST_FINITE.get(dtype)
     low, high = (-most, most) if most else (grid.low + shift, grid.high + shift)
-    if shift or real is not TRUE or (most != grid.high and (most or getattr(step, "op", "") != "min")):
-        step = apply("min", apply("max", step + shift if shift else step, low), high)
+    match step:
+        case Apply("add", (Apply("rint", (scaled,)), zero)) if context.rules.converts_slowly:
+            whole = _clamped(scaled + _ROUNDER + (zero + shift), _ROUNDER + low, _ROUNDER + high)
+            stored = cast(reinterpret(whole, "int32"), dtype)
+        case _:
+            stored = cast(_clamped(step + shift if shift else step, low, high), dtypes.computed_as(dtype))
     order = [*range(channel), *range(channel + 1, len(axes)), channel]
-    return context.stage(Formula(axes, cast(step, dtypes.computed_as(dtype))), dtype, order)
+    return context.stage(Formula(axes, stored), dtype, order)
+
+
+def _clamped(value: Value, low: float, high: float) -> Value:
+    return apply("min", apply("max", value, low), high)
+
+
+def _unclamped(step: Value, grid: OnGrid) -> Value:
+    match step:
+        case Apply("min", (Apply("max", (inner, Const(grid.low))), Const(grid.high))):
+            return inner  # type: ignore[no-any-return]
+    return step
 
 
 def _weight_steps(context: Context, weight: Formula, dtype: str) -> tuple[Formula, Formula]:
@@ -111,6 +134,14 @@ def _weight_steps(context: Context, weight: Formula, dtype: str) -> tuple[Formul
     matrix = Formula((output, flat), whole(output, *unflatten(flat, whole.shape[1:])))
     rounded, scales, _ = quantised.quantise_weight(context, matrix, dtype)
     return Formula(axes, rounded(output, tap.index * depth.extent + depth)), scales
+
+
+def _bias_correction(exact: Formula, steps: Formula, scales: Formula, mean: Formula, output: Axis) -> Value:
+    """What rounding the weights takes from an output, on average. Inputs that are never negative make that large."""
+    tap, depth = axes_of((steps.shape[1], exact.shape[1]), "r")
+    lost = exact(output, depth, *unflatten(tap, exact.shape[2:]))
+    lost = lost - cast(steps(output, tap, depth), "float32") * scales(output)
+    return reduce("add", [tap, depth], lost * mean(depth))
 
 
 def _borders(convolution: Convolution, at: Sequence[Index]) -> list[_Border]:

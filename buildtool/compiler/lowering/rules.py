@@ -35,6 +35,7 @@ class Rules(ABC):
     has_costly_launches = False  # so that fusion is worth a little repeated work
     has_narrow_backward = False  # whether attention's backward pass multiplies at the layer's precision
     multiplies_int8 = True
+    converts_slowly = False  # between floats and integers
     packs_panels = False
     uses_winograd = False
     widens_groups = False  # of a convolution, where a tile would be mostly padding
@@ -92,7 +93,7 @@ class CpuRules(Rules):
 
 
 class GpuRules(Rules):
-    launches_triton = has_costly_launches = has_narrow_backward = widens_groups = True
+    launches_triton = has_costly_launches = has_narrow_backward = widens_groups = converts_slowly = True
     rows_in_group = 128  # one tile
     window_alignment = 8  # 16 bytes of a 16-bit dtype
 

@@ -21,7 +21,7 @@ from buildtool.compiler.ir.graph import (
     every_node,
 )
 from buildtool.compiler.ir.grids import OnGrid
-from buildtool.compiler.ir.index import Indirect, as_index, ceil_divide, dense_strides, flatten, product, unflatten
+from buildtool.compiler.ir.index import Indirect, ceil_divide, dense_strides, flatten, product, unflatten
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Const, Formula, Load, apply, axes_of, cast, const, indirect, inline
 from buildtool.compiler.ir.weight_formats import BLOCK, WeightFormat
@@ -40,7 +40,7 @@ class CalibratedLayer:
 
     @property
     def grid(self) -> str:
-        """A raw weight of two floats: the scale of the inputs, and their zero point."""
+        """A raw weight: the scale of the inputs, their zero point, and then the mean of each channel."""
         return f"{self.family} {self.kind} input grid"
 
 
@@ -84,11 +84,13 @@ def fix_input_scales(graph: Graph) -> Graph:
         changed, grids = {}, {}
         for node, weight in _candidates(function):
             layer, x = layers[weight, node.quantised], node.operation.fields[0]
-            grids[layer.grid] = grid = Node(layer.grid, "float32", (as_index(2),), Source("constant"))
+            channel = x.axes[-1 if isinstance(node.operation, Linear) else 1]
+            grids[layer.grid] = grid = Node(layer.grid, "float32", (channel.extent + 2,), Source("constant"))
             is_fp8, scale = layer.kind == "fp8", grid.formula(0)
             low, high, zero = (-448, 448, const(0, "float32")) if is_fp8 else (0, 255, grid.formula(1))
             step = x.value * (1 / scale) if is_fp8 else apply("rint", x.value * (1 / scale)) + zero
-            rounded = OnGrid(apply("min", apply("max", step, low), high), zero, scale, low, high, is_fp8)
+            step, mean = apply("min", apply("max", step, low), high), grid.formula(channel.index + 2)
+            rounded = OnGrid(step, zero, scale, low, high, is_fp8, mean)
             changed[node.name] = replace(node, operation=node.operation.with_field("x", Formula(x.axes, rounded)))
         nodes = _each(function.nodes, lambda node: changed.get(node.name, node))
         return edited(replace(function, nodes=(*grids.values(), *nodes)), ())

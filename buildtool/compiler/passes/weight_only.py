@@ -93,7 +93,7 @@ def planned_weights(graph: Graph, precision: Precision) -> list[QuantisedParamet
         if kind == "keep" or any(use.depth != depth for use in own) or not 1 < shapes[name][depth] <= _DEEPEST:
             continue
         inputs = frozenset(use.rows for use in own if use.rows)
-        family = families.setdefault(inputs, name) if kind == "int4" and inputs else None
+        family = families.setdefault(inputs, name) if inputs else None
         planned.append(QuantisedParameter(name, shapes[name], depth, kind, family))  # type: ignore[arg-type]
     return planned
 

@@ -38,7 +38,7 @@ def write_scales(
 ) -> None:
     planned = plan.parameters
     families: dict[str | None, list[QuantisedParameter]] = defaultdict(list)
-    specs = [archive.TensorSpec(name, "float32", (2,)) for name in seen.grids]
+    specs = [archive.TensorSpec(name, "float32", seen.grid(name).shape) for name in seen.grids]
     for each in planned:
         depth, rows = each.shape[each.depth], (*each.shape[: each.depth], *each.shape[each.depth + 1 :])
         specs.append(archive.TensorSpec(each.scales, each.format.scales, (*rows, math.ceil(depth / BLOCK))))
@@ -46,8 +46,8 @@ def write_scales(
             specs.append(archive.TensorSpec(each.columns, "float32", (depth,)))
         families[each.family].append(each)
     with archive.create(path, archive.plan_layout(specs, 1)) as places, ThreadPoolExecutor(build_env.jobs) as pool:
-        for name, grid in seen.grids.items():
-            places[name].view(np.float32)[:] = grid
+        for name in seen.grids:
+            places[name].view(np.float32)[:] = seen.grid(name)
         search = _Search(raw, build_env, pool.map) if planned else None
         for done, each in enumerate(planned):
             assert search

@@ -15,7 +15,22 @@ _SQUARES = np.array([2 ** ((code - _MIDDLE) / _PER_OCTAVE) for code in range(256
 @dataclass
 class Statistics:
     squares: dict[str, str] = field(default_factory=dict)  # by family: a byte for each column, in base64
-    grids: dict[str, tuple[float, float]] = field(default_factory=dict)  # a scale and a zero point
+    # A scale, a zero point, and each channel's mean in steps, as float16 in base64.
+    grids: dict[str, tuple[float, float, str]] = field(default_factory=dict)
+
+    def set_grid(self, name: str, scale: float, zero: float, means: np.ndarray) -> None:
+        self.grids[name] = (
+            scale,
+            zero,
+            base64.b64encode((means / scale).clip(-6e4, 6e4).astype("<f2").tobytes()).decode(),
+        )
+
+    def grid(self, name: str) -> np.ndarray:
+        """As the raw weight has it."""
+        scale, zero, means = self.grids[name]
+        return np.r_[scale, zero, np.frombuffer(base64.b64decode(means), "<f2").astype(float) * scale].astype(
+            np.float32
+        )
 
     def set_mean_squares(self, family: str, squares: np.ndarray) -> None:
         """Only their ratios matter. A column that was always zero may not be so for other inputs."""

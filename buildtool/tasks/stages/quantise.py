@@ -19,7 +19,7 @@ STATISTICS, SCALES = "calibration.json", "scales.safetensors"
 
 def plan_calibrate(planner: Planner, export: Task) -> Task | None:
     recipe, precision = planner.recipe, planner.recipe.precision
-    if "int4" not in precision.weight_kinds and not (precision.calibrated and precision.used & set(QUANTISED)):
+    if not precision.weight_kinds and not (precision.calibrated and precision.used & set(QUANTISED)):
         return None
     if locked := planner.locked and planner.locked.calibration:
         restore, mark = WorkerCall(_restore, (locked,)), {"locked calibration": digest_of(locked)[:12]}
@@ -31,17 +31,16 @@ def plan_calibrate(planner: Planner, export: Task) -> Task | None:
 
 
 def plan_quantise(planner: Planner, export: Task) -> Task | None:
-    calibrate, precision = plan_calibrate(planner, export), planner.recipe.precision
-    if not (calibrate or precision.weight_kinds):
+    if not (calibrate := plan_calibrate(planner, export)):
         return None
-    cc = host_compiler(planner.recipe.cc)
+    precision, cc = planner.recipe.precision, host_compiler(planner.recipe.cc)
     return planner.task(
         "quantise",
         "constant-fold",
         WorkerCall(_quantise, (precision, cc)),
         settings=precision.settings() | {"calibrated": precision.calibrated},
         tools=planner.tools.own("compiler") | {"cc": planner.tools.compiler(cc)},
-        made={"graph.json": export, "weights.safetensors": export} | ({STATISTICS: calibrate} if calibrate else {}),
+        made={"graph.json": export, "weights.safetensors": export, STATISTICS: calibrate},
     )
 
 
@@ -69,7 +68,6 @@ def _quantise(job: Job, precision: Precision, cc: tuple[str, ...]) -> None:
     from buildtool.compiler.raw_weights import RawWeights
 
     plan = driver.quantisation_plan(read_ir(job.inputs["export:graph.json"]), precision)
-    statistics = job.inputs.get(f"calibrate:{STATISTICS}")
-    seen = Statistics.parse(statistics.read_text()) if statistics else Statistics()
+    seen = Statistics.parse(job.inputs[f"calibrate:{STATISTICS}"].read_text())
     raw = RawWeights(job.inputs["export:weights.safetensors"])
     driver.write_scales(job.out / SCALES, plan, raw, seen, job.build_env(cc))

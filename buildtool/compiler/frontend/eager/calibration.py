@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,11 +26,32 @@ from buildtool.errors import Error
 from buildtool.formats.tensor_files import read_tensors
 from buildtool.messages import shown
 
-_DROPPED_BITS = 19  # of a float32. The rest, with four bits of its fraction, choose a bin of the histogram
-_BINS = 1 << 32 - _DROPPED_BITS
-_CENTRES = ((torch.arange(_BINS) << _DROPPED_BITS) + (1 << _DROPPED_BITS - 1)).int().view(torch.float32).double()
-_SHRINKING = 2 ** (-torch.arange(48) / 8)
 _FP8_LARGEST, _FP8_HEADROOM = 240, 1.25  # the smaller of the two kinds; floats lose nothing by room to spare
+
+
+@dataclass
+class _Inputs:
+    """Of one layer. There are extremes for each image of a convolution, and for each call of a linear layer."""
+
+    lows: list[Tensor] = field(default_factory=list)
+    highs: list[Tensor] = field(default_factory=list)
+    sums: Tensor | int = 0  # for each channel
+    count: int = 0
+
+    def add(self, x: Tensor, is_convolution: bool) -> None:
+        samples, rows = (x.flatten(1), x.movedim(1, -1)) if is_convolution else (x.reshape(1, -1), x)
+        self.lows.append(samples.amin(1).float())
+        self.highs.append(samples.amax(1).float())
+        self.sums = self.sums + rows.sum(tuple(range(rows.ndim - 1)), dtype=torch.float64)
+        self.count += rows.numel() // rows.shape[-1]
+
+    def grid(self, kind: str) -> tuple[float, float]:
+        """The scale and the zero point. Integers span the mean extremes, which leaves rare outliers to be clipped."""
+        lows, highs = torch.cat(self.lows).clamp(max=0), torch.cat(self.highs).clamp(min=0)
+        if kind == "fp8":
+            return float(torch.cat([-lows, highs]).max().clamp(min=1e-20) * _FP8_HEADROOM / _FP8_LARGEST), 0
+        scale = ((highs.mean() - lows.mean()) / 255).clamp(min=1e-20)
+        return float(scale), float((-lows.mean() / scale).round())
 
 
 def calibrate(
@@ -45,12 +66,11 @@ def calibrate(
     families = {each.name: each for each in plan.parameters if each.family}
     layers = {each.weight: each.family for each in plan.layers}
     squares: dict[str, Tensor] = {}
-    histograms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(_BINS, dtype=torch.int64))
+    inputs: dict[str, _Inputs] = defaultdict(_Inputs)
 
     def observe(name: str, x: Tensor) -> Tensor:
-        if name in layers and layers[name] == name:
-            bits = x.float().flatten().view(torch.int32)
-            histograms[name] += torch.bincount(bits >> _DROPPED_BITS & _BINS - 1, minlength=_BINS)
+        if layers.get(name) == name and x.numel():
+            inputs[name].add(x, model.get_parameter(name).ndim > 2)
         elif (own := families.get(name)) and own.family == name and x.shape[-1] == own.shape[own.depth]:
             squares[name] = squares.get(name, 0) + x.flatten(0, -2).double().nan_to_num(0, 0, 0).square().sum(0)
         return x
@@ -68,27 +88,12 @@ def calibrate(
     for name, sums in squares.items():
         seen.set_mean_squares(name, sums.numpy())
     for layer in plan.layers:
-        if not (counts := histograms[layer.family]).any():
+        if not (found := inputs[layer.family]).count:
             raise Error(f"calibration: no input reaches {layer.weight}; add some that do, or exempt it by an override")
-        if counts[~_CENTRES.isfinite()].any():
+        if not (means := torch.as_tensor(found.sums) / found.count).isfinite().all():
             raise Error(f"calibration: NaN or infinity reaches {layer.weight}; check the inputs")
-        seen.grids[layer.grid] = _grid(_CENTRES[counts > 0], counts[counts > 0], layer.kind)
+        seen.set_grid(layer.grid, *found.grid(layer.kind), means.numpy())
     return seen
-
-
-def _grid(values: Tensor, counts: Tensor, kind: str) -> tuple[float, float]:
-    """The scale and zero point with the least squared error. Clipping a few outliers may refine all the rest."""
-    low, high = (max(float(side.max()), 0) * (1 + 1 / 32) for side in (-values, values))
-    if kind == "fp8":
-        return float(np.float32(max(low, high, 1e-20) * _FP8_HEADROOM / _FP8_LARGEST)), 0
-    lows, highs = (
-        each.flatten()[:, None] for each in torch.meshgrid(low * _SHRINKING, high * _SHRINKING, indexing="ij")
-    )
-    steps = ((lows + highs) / 255).clamp(min=1e-20)
-    clipped = (values - highs).clamp(min=0) + (-lows - values).clamp(min=0)
-    errors = torch.where(clipped > 0, clipped.square(), torch.minimum(values.square(), steps.square() / 12))
-    best = int((errors * counts).sum(1).argmin())
-    return float(steps[best].float()), float((lows[best] / steps[best]).round())
 
 
 def _calls(

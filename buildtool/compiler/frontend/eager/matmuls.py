@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from buildtool.compiler.frontend.loading.lazy_weights import storage_key
-from buildtool.compiler.frontend.torch_internals import OpOverload, TorchDispatchMode
+from buildtool.compiler.frontend.torch_internals import OpOverload, TorchDispatchMode, without_dispatch_modes
 
 aten = torch.ops.aten
 GROUPED_MATMULS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")  # rows, matrices, and where runs end
@@ -41,7 +41,8 @@ class LayerInputs(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (at := weight_position(operator)) and (name := self._name(args[at])):
-            args = (*args[: at - 1], self._change(name, args[at - 1]), *args[at:])
+            with without_dispatch_modes():  # the search for near ties must not take this for the model's
+                args = (*args[: at - 1], self._change(name, args[at - 1]), *args[at:])
         result = operator(*args, **kwargs or {})
         if operator is aten._to_copy.default and (name := self._name(args[0])):
             self._copy = result, name

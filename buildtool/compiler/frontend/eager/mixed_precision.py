@@ -20,6 +20,7 @@ from buildtool.compiler.frontend.torch_internals import (
     pytree,
     running_autograd_sequence_number,
     schema_of,
+    without_dispatch_modes,
 )
 from buildtool.compiler.frontend.translation.origins import layers_of
 from buildtool.compiler.precision import Assignment, Precision, owner
@@ -100,6 +101,22 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
             self._quantised[key] = _steps_and_scale(view.detach(), -2, kind)
         return _scaled(*self._quantised[key]).to(view.dtype)
 
+    def _in_eight_bits(
+        self, x: torch.Tensor, weight: torch.Tensor, name: str, kind: str, grid: Any, is_convolution: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """The two operands, and the correction of a calibrated layer's bias."""
+        # Any other order of sums moves some inputs to a neighbouring step. This moves more of them.
+        x = _rounded(x, "bf16") if self._is_noisy else x
+        exact = weight.flatten(1).T if is_convolution else weight
+        matrix = self._quantised_weight(name, exact, kind)
+        if grid is None:
+            return _quantised(x, -1, kind), matrix, None
+        x, means = _on_grid(x, float(grid[0]), float(grid[1]), kind), grid[2:].to(matrix.dtype)
+        bias = (means.repeat_interleave(exact.shape[-2] // len(means))[:, None] * (exact - matrix)).sum(-2, True)
+        if is_convolution:
+            return x, matrix.T.reshape(weight.shape), bias.view(-1, *[1] * (weight.ndim - 2))
+        return x, matrix, bias
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, module = kwargs or {}, self._module()
         if not isinstance(operator, OpOverload) or operator.is_view or kwargs.get("out") is not None:
@@ -112,15 +129,12 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         floats, quantised = self._assignment.of(owner(module, weight) if weight else module)
         floats = "fp32" if self._is_reference else floats
         grid, at = self._grids.get((key, quantised)), 1 if is_grouped or is_convolution else len(args) - 1
-        is_layer = weight and key not in self._small and (grid or not is_convolution) and last is args[at]
+        is_layer = weight and key not in self._small and (grid is not None or not is_convolution) and last is args[at]
         if quantised and weight and is_layer and args[at].dim() > 1 and args[at].dtype in _QUANTISABLE:
-            # Any other order of sums moves some inputs to a neighbouring step. This moves more of them.
-            x = _rounded(args[at - 1], "bf16") if self._is_noisy else args[at - 1]
-            x = _on_grid(x, *grid, quantised) if grid else _quantised(x, -1, quantised)
-            matrix = args[at].flatten(1).T if is_convolution else args[at]
-            matrix = self._quantised_weight(weight, matrix, quantised)
-            pair = x, matrix.T.reshape(args[at].shape) if is_convolution else matrix
-            result = operator(*args[: at - 1], *pair, *args[at + 1 :], **kwargs)
+            with without_dispatch_modes():  # the search for near ties must not take these roundings for the model's
+                x, matrix, bias = self._in_eight_bits(args[at - 1], args[at], weight, quantised, grid, is_convolution)
+            result = operator(*args[: at - 1], x, matrix, *args[at + 1 :], **kwargs)
+            result = result if bias is None else result + bias
             return _rounded(result, floats) if floats in ("bf16", "fp16") else result
         multiplies = is_matmul or operator.overloadpacket in _ATTENTION
         if floats == "fp32" or (floats in ("tf32", "amp") and not multiplies):

@@ -38,9 +38,9 @@ class Shipped:
     def _floats(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(self.scales[name].view(np.uint8).copy()).view(dtype)
 
-    def grids(self, model: torch.nn.Module) -> list[tuple[Tensor, str, tuple[float, float]]]:
-        """Each calibrated layer's weight and kind, with the scale and zero point of its inputs."""
-        return [(model.get_parameter(x.weight), x.kind, tuple(self._floats(x.grid).tolist())) for x in self.plan.layers]  # type: ignore[misc]
+    def grids(self, model: torch.nn.Module) -> list[tuple[Tensor, str, Tensor]]:
+        """Each calibrated layer's weight and kind, with the raw weight that describes its inputs."""
+        return [(model.get_parameter(each.weight), each.kind, self._floats(each.grid)) for each in self.plan.layers]
 
     def give_weights_to(self, model: torch.nn.Module) -> None:
         for each in self.plan.parameters:

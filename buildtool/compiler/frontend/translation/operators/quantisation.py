@@ -27,7 +27,7 @@ def _parameter(given: Operand | None, *place: Index) -> Value:
 
 
 def _on_grid(step: Value, scale: Value, zero: Value, low: int, high: int) -> Value:
-    return OnGrid(cast(step, "float32"), zero, scale, low, high, False)
+    return OnGrid(cast(step, "float32"), zero, scale, low, high, False, None)
 
 
 def _rounded(x: Value, scale: Value, zero: Value, low: int, high: int) -> Value:
