@@ -185,7 +185,7 @@ class OnnxRuntime:
 
 
 class OpenVino(OnnxRuntime):
-    precisions = ("fp32", "bf16")
+    precisions, file = ("fp32", "bf16"), "model.onnx"
 
     def load(self, row, folder, model):
         sys.modules["openvino_telemetry"] = None  # which makes OpenVINO use its silent stub
@@ -200,9 +200,23 @@ class OpenVino(OnnxRuntime):
             "PERFORMANCE_HINT": "LATENCY",
             "ENABLE_CPU_PINNING": False,  # or it would leave the other contenders one core
         }
-        request = core.compile_model(Path(folder, "model.onnx"), "CPU", settings).create_infer_request()
+        request = core.compile_model(Path(folder, self.file), "CPU", settings).create_infer_request()
         inputs = [x.numpy() for x in row.inputs()]
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+class Nncf(OpenVino):
+    precisions, file = ("int8-calibrated",), "model.xml"
+
+    def build(self, row, folder):
+        sys.modules["openvino_telemetry"] = None
+        import nncf
+        import openvino
+
+        inputs = row.inputs()
+        model = openvino.convert_model(models.make(row.model), example_input=inputs, input=[x.shape for x in inputs])
+        quantised = nncf.quantize(model, nncf.Dataset([[x.numpy() for x in inputs]]))
+        openvino.save_model(quantised, folder / self.file, compress_to_fp16=False)
 
 
 CONTENDERS = {
@@ -215,4 +229,5 @@ CONTENDERS = {
     "aotinductor-max": AotInductor(max_autotune=True),
     "onnxruntime": OnnxRuntime(),
     "openvino": OpenVino(),
+    "nncf": Nncf(),
 }

@@ -2,13 +2,15 @@
 
     python benchmarks/quantisation/formats.py [CASE ...]
 
-It needs torchao, compressed-tensors and autoawq. An archive's size is given as a share of the model's in fp32.
+It needs torchao, compressed-tensors, autoawq and auto-gptq. An archive's size is a share of the model's in fp32.
 """
 
 import argparse
 import json
+import runpy
 import tempfile
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -61,6 +63,26 @@ def awq(folder):
     return as_checkpoint(model, state, {"quant_method": "awq", "bits": 4, "group_size": 128}, folder)
 
 
+def gptq(folder, reorders):
+    # The package no longer imports beside transformers, but the file of its layer does.
+    file = metadata.distribution("auto_gptq").locate_file("auto_gptq/nn_modules/qlinear/qlinear_cuda.py")
+    layer_class = runpy.run_path(str(file))["QuantLinear"]
+    model, names = llama()
+    state = dict(model.state_dict())
+    for name in names:
+        layer = model.get_submodule(name)
+        order = (torch.randperm if reorders else torch.arange)(layer.in_features)
+        groups = layer.weight[:, order].unflatten(1, (-1, 128))
+        scales = ((groups.amax(2) - groups.amin(2)) / 14).half().float()
+        packed = layer_class(4, 128, layer.in_features, layer.out_features, False, weight_dtype=torch.float32)
+        packed.pack(layer, scales, (-groups.amin(2) / scales).ceil(), (order.argsort() // 128).int())
+        del state[f"{name}.weight"]
+        state |= {f"{name}.{key}": value for key, value in packed.state_dict().items()}
+        layer.weight.data = packed(torch.eye(layer.in_features)).T
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": reorders, "sym": False}
+    return as_checkpoint(model, state, settings, folder)
+
+
 def compressed_tensors(folder, **weights):
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
@@ -99,7 +121,7 @@ def block_fp8(folder):
     state = dict(model.state_dict())
     for name in names:
         state |= Fp8Quantize(quantiser).convert({f"{name}.weight": [state[f"{name}.weight"]]})
-        given = {"weight$": [state[f"{name}.weight"]], "weight_scale_inv": [state[f"{name}.weight_scale_inv"]]}
+        given = {"weight": [state[f"{name}.weight"]], "weight_scale_inv": [state[f"{name}.weight_scale_inv"]]}
         (values,) = Fp8Dequantize(quantiser).convert(given, full_layer_name=name).values()
         model.get_submodule(name).weight.data = values.float()
     return as_checkpoint(model, state, json.loads(json.dumps(settings.to_dict())), folder)
@@ -149,6 +171,8 @@ def pt2e(folder):
 
 CASES = {
     "awq": awq,
+    "gptq": partial(gptq, reorders=False),
+    "gptq-reordered": partial(gptq, reorders=True),
     "packed-int4": partial(compressed_tensors, num_bits=4, strategy="group", group_size=128),
     "packed-int4-asymmetric": partial(compressed_tensors, num_bits=4, strategy="group", group_size=32, symmetric=False),
     "packed-int8": partial(compressed_tensors, num_bits=8, strategy="channel"),

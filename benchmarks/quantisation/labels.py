@@ -7,6 +7,7 @@ The images are crops of scikit-image's photographs. Those for calibration come f
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ def crops(model, names, count):
 
 
 def with_nncf(model, calibrating):
+    sys.modules["openvino_telemetry"] = None  # which makes OpenVINO use its silent stub
     import nncf
     import openvino
 

@@ -69,6 +69,13 @@ def block_fp8(weight):
     return steps.float() * spread, {"weight": steps, "weight_scale_inv": scales}, settings
 
 
+def fp8_with_exponents(weight):
+    _, tensors, settings = block_fp8(weight)
+    exponents = torch.randint(118, 122, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
+    values = tensors["weight"].float() * (exponents - 127.0).exp2().repeat_interleave(32, 1)
+    return values, tensors | {"weight_scale_inv": exponents}, settings | {"weight_block_size": [1, 32]}
+
+
 def saved_quantised(model, folder, quantise, **changed):
     """Leaves the model with the values that the checkpoint stands for."""
     model.save_pretrained(folder)
@@ -103,7 +110,7 @@ def llama():
         (llama, gptq, "cpu", "fp32"),
         (llama, lambda weight: gptq(weight, 8), "cpu", "bf16"),
         (llama, awq, "sm_90", "fp16"),
-        (llama, block_fp8, "cpu", "fp32"),
+        (llama, fp8_with_exponents, "cpu", "fp32"),
         (llama, block_fp8, "sm_90", "bf16"),
         (lambda: small("gpt2", hidden_size=64, num_attention_heads=2, head_dim=None), awq, "cpu", "bf16"),
         (

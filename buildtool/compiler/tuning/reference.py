@@ -27,6 +27,7 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
     packed = find(Dequantised, body)
     words = {each.word.buffer for each in packed}
     zeros = {each.zero.buffer: 1 << each.format.bits for each in packed if each.zero}
+    rounded = body.left.buffers_read if packed and isinstance(body, Gemm) and body.arithmetic == "int8" else ()
     for parameter in kernel.parameters:
         count = parameter.elements.at(sizes)
         pattern = min(count, 65521)  # a prime, so that no stride meets the same values again
@@ -35,6 +36,8 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
             values = generator.integers(-(1 << 31), 1 << 31, pattern)
         elif parameter.name in zeros:
             values = generator.integers(0, zeros[parameter.name], pattern)
+        elif parameter.name in rounded:  # these lose nothing when a block is rounded to 8 bits
+            values = generator.integers(-1, 2, pattern)
         elif parameter.dtype in _QUANTISED:
             values = generator.integers(0 if parameter.dtype == "uint8" else -127, 128, pattern)
         elif not dtypes.is_float(parameter.dtype):
@@ -84,7 +87,6 @@ class Reference(Evaluator):
                 offsets, values, made, _ = np.broadcast_arrays(*parts, np.empty(count))
                 self._expected.append((store.buffer, offsets[made], values[made]))
         rounds = not set(dtypes.NARROW).isdisjoint(kernel.dtypes.values()) or body.arithmetic == "tf32"
-        rounds |= body.arithmetic == "int8" and bool(find(Dequantised, body))
         coarse = any(kernel.dtypes[name] in dtypes.FP8 for name in body.buffers_written)
         self._tolerance = 7e-2 if coarse else 3e-2 if rounds else 1e-3  # fp8 keeps three bits of a fraction
 

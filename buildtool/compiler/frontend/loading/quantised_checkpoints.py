@@ -164,6 +164,7 @@ def _block_fp8(layer: Layer, settings: Settings) -> Steps | None:
         return None
     steps = _fp8_codes(layer.pop("weight"))
     height, size = settings.get("weight_block_size") or steps.shape
+    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales  # bytes are exponents
     scales = scales.float().reshape(-(-len(steps) // height), -1)
     return _grouped("fp8", steps, _for_each_row(scales, height, len(steps)), None, size, None)
 

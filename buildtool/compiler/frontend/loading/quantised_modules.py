@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from buildtool.errors import Error
 
 _PROBES = 16
 _SAME = 2e-2  # torchao's own kernels may multiply in bfloat16
+_ROUNDING_FIELDS = "act_quant_kwargs", "activation_quantization", "input_quant_func"
 
 
 def adopt_quantisation(model: torch.nn.Module) -> None:
@@ -22,9 +24,12 @@ def adopt_quantisation(model: torch.nn.Module) -> None:
         if _is_fake_quantiser(module):
             _freeze(module, place)
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if type(weight).__module__.startswith("torchao.") and (steps := _steps_of(weight)):
+            if type(weight).__module__.startswith("torchao."):
+                steps, rounding = _understood(weight, f"{place}.{name}".lstrip("."), module)
                 lazy = torch.nn.Parameter(LazyWeight.of(steps, None, weight.dtype), False)
                 module.register_parameter(name, adopted.setdefault(id(weight), lazy))
+                if rounding:
+                    module.register_forward_pre_hook(rounding)
 
 
 def _is_fake_quantiser(module: torch.nn.Module) -> bool:
@@ -51,13 +56,47 @@ def _freeze(module: Any, place: str) -> None:
     module.forward = forward
 
 
+@dataclass(frozen=True)
+class _RowRounding:
+    """A hook that rounds each row of a linear layer's input to 8 bits."""
+
+    low: int
+    is_symmetric: bool
+
+    def __call__(self, _: object, arguments: tuple[Tensor]) -> Tensor:
+        (x,) = arguments
+        least, most = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
+        span = 2 * torch.maximum(-least, most) if self.is_symmetric else most - least
+        scale = (span / (127 - self.low)).clamp(min=torch.finfo(torch.float32).eps)
+        zero = 0 if self.is_symmetric else (self.low - (least / scale).round()).clamp(self.low, 127)
+        return (((x * (1 / scale)).round() + zero).clamp(self.low, 127) - zero) * scale
+
+
+def _understood(weight: Any, name: str, module: torch.nn.Module) -> tuple[Steps, _RowRounding | None]:
+    """The tensor's steps, and what it does to the inputs. Its own product decides, since its fields keep changing."""
+    if steps := _steps_of(getattr(weight, "original_weight_tensor", weight)):
+        probes = torch.randn(_PROBES, steps.shape[1], generator=torch.Generator().manual_seed(0))
+        probes = (probes * torch.logspace(-2, 0, _PROBES)[:, None]).to(weight.dtype)
+        theirs, matrix = torch.nn.functional.linear(probes, weight).float(), steps.rows(slice(None)).T
+
+        def error(rounding: _RowRounding | None) -> float:
+            ours = (rounding(module, (probes,)) if rounding else probes).float() @ matrix
+            return float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30)).median())
+
+        rounds = any(getattr(weight, field, None) for field in _ROUNDING_FIELDS)
+        known = _RowRounding(-128, True), _RowRounding(-127, True), _RowRounding(-128, False)
+        best = min(known, key=error) if rounds and isinstance(module, torch.nn.Linear) else None
+        if error(best) <= (_SAME if weight.dtype != torch.float32 or not rounds else 1e-4):
+            return steps, best
+    raise Error(
+        f"{name} is a torchao {type(weight).__name__} in a form that buildtool cannot read. It reads matrices of "
+        f"integers in groups of a multiple of {BLOCK}, whose inputs are kept or rounded row by row. "
+        "Build from the unquantised model, and set 'precision'"
+    )
+
+
 def _steps_of(weight: Any) -> Steps | None:
-    """None unless the tensor is only a weight in integers, and multiplies as they say. It is then traced as it is."""
-    if (
-        weight.ndim != 2
-        or getattr(weight, "act_quant_kwargs", None)
-        or getattr(weight, "activation_quantization", None)
-    ):
+    if weight.ndim != 2:
         return None
     outputs, depth = weight.shape
     if hasattr(weight, "tensor_impl"):
@@ -79,10 +118,7 @@ def _steps_of(weight: Any) -> Steps | None:
     zeros = torch.zeros(scales.shape) if zeros is None or not zeros.numel() else for_each_row(zeros).float()
     if getattr(getattr(weight, "zero_point_domain", None), "name", "") == "FLOAT":  # then it is added last
         zeros = (8 if is_nibble else 128) - zeros / scales.float()
-    steps = Steps.of("int4" if is_nibble else "int8", codes.int() + shift, scales, zeros + shift, size)
-    probes = torch.randn(_PROBES, depth, generator=torch.Generator().manual_seed(0)).to(weight.dtype)
-    theirs, ours = torch.nn.functional.linear(probes, weight).float(), probes.float() @ steps.rows(slice(None)).T
-    return steps if (ours - theirs).norm() <= _SAME * theirs.norm() else None
+    return Steps.of("int4" if is_nibble else "int8", codes.int() + shift, scales, zeros + shift, size)
 
 
 def _bits_of(weight: Any) -> int:
