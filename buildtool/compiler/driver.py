@@ -31,7 +31,8 @@ from buildtool.compiler.precision import QUANTISED, Precision
 from buildtool.compiler.quantising import QuantisationPlan, write_scales
 from buildtool.compiler.runtime import header
 from buildtool.compiler.schedule.constants import Preparation
-from buildtool.compiler.schedule.stand_in_sizes import with_sizes_from_data
+from buildtool.compiler.schedule.size_regions import joined, only_when
+from buildtool.compiler.schedule.stand_in_sizes import sizes_by_kernel
 from buildtool.compiler.toolchain.c_compiler import Toolchain, Unit, digest_of
 from buildtool.compiler.tuning import tune
 from buildtool.formats.aliases import released_name, with_released_keys
@@ -51,7 +52,7 @@ class Lowered:
 @deep_recursion()
 def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowered:
     """With `dump`, the IR after each pass is written to that folder, before it is verified."""
-    preparation, programs, watches = Preparation(graph.zeroed), [], {}
+    preparation, programs, watches, regions = Preparation(graph.zeroed), [], {}, {}
     rules, after = rules_for(options.target), Dump(dump)
     for function in graph.functions:
         after("export", function)
@@ -66,13 +67,15 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
         if graph.generation and function.name in (PREFILL, DECODE, DECODE_ONE) and rules.launches_triton:
             add_sampling(context.program, graph.generation.token_limit)
         after("lower", context.program)
-        watches[function.name] = context.watches(function)
+        watches[function.entry], regions[function.name] = context.watches(function), function.when
         preparation.take_from(context)
         programs.append(context.program)
     preparation.share_packed_weights(programs)
     for program in programs:
         after("split_constants", program)
-    entries = tuple(schedule.schedule(program, options.disabled_passes, rules, after) for program in programs)
+    entries = tuple(
+        only_when(schedule.schedule(x, options.disabled_passes, rules, after), regions[x.name]) for x in programs
+    )
     flags = tuple(flag for program in programs for flag in program.flags)
     preparing = schedule.schedule(preparation.program, frozenset(), rules, Dump(), on_host=True)
     packing = digest_of([(launch.kernel.digest, launch.arguments) for launch in preparing.launches])
@@ -84,6 +87,7 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     after("prepare", prepare)
     verify_program(main, rules.packs_panels)
     verify_preparation(prepare)
+    main = replace(main, entries=joined(entries))
     if options.folding == "load":
         return Lowered(replace(main, fold=prepare), None, watches)
     return Lowered(main, prepare, watches)
@@ -127,8 +131,8 @@ def _for_one_sequence(functions: Sequence[Function], graph: Graph) -> tuple[Func
 @deep_recursion()
 def autotune(main: Program, options: TuneOptions, build_env: BuildEnvironment) -> Tuning:
     points = options.points or (tuple((dim.name, dim.high) for dim in main.dims),)
-    complete = replace(options, points=tuple(with_sizes_from_data(main, point) for point in points))
-    return replace(tune(main, backend_for(TARGETS[main.target], build_env), complete, build_env), points=tuple(points))
+    backend, sizes = backend_for(TARGETS[main.target], build_env), [sizes_by_kernel(main, point) for point in points]
+    return tune(main, backend, replace(options, points=tuple(points)), sizes, build_env)
 
 
 def archive_layout(main: Program, alignment: int) -> archive.Layout:

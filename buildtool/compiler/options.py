@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from buildtool.compiler.precision import Precision
 from buildtool.targets import Target
@@ -46,11 +47,23 @@ class Dim:
 
 @dataclass(frozen=True)
 class Extent:
-    """One entry of an input's shape: `scale * dim + offset`, or `offset` alone where `dim` is None."""
+    """One entry of an input's shape: `scale * dim + offset`, or `offset` alone where `dim` is None.
+
+    With `factors`, the product of those dims multiplies `dim` too.
+    """
 
     dim: str | None
     scale: int
     offset: int
+    factors: tuple[str, ...] = ()
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return (self.dim, *self.factors) if self.dim else ()
+
+    def at(self, sizes: Mapping[str, Any]) -> Any:
+        """For sizes of any kind that can be multiplied."""
+        return self.offset + (math.prod((sizes[name] for name in self.dims), start=self.scale) if self.dim else 0)
 
 
 @dataclass(frozen=True)

@@ -120,14 +120,15 @@ class Benchmark:
                 raise UsageError(f"{name}={size} is outside this package's {dim_text(dims[name])}")
         model = loader.load(folder, threads=threads)
         entry = choose_entry(model, entry_name)
-        case = next(case for case in read_cases(folder / _REFERENCE) if case.entry == entry.name)
-        defaults = {**case.sizes, **next(iter(manifest["tuning"]["points"]), {}), **chosen}
-        sizes = {name: defaults[name] for name in case.sizes}
+        cases = [case for case in read_cases(folder / _REFERENCE) if case.entry == entry.name]
+        defaults = {**cases[0].sizes, **next(iter(manifest["tuning"]["points"]), {}), **chosen}
+        sizes = {name: defaults[name] for name in cases[0].sizes}
         tensors = {}
         for info in entry.inputs:
-            recipe, extents = case.inputs[info.name], filter(None, map(parse_extent, info.shape))
-            assert isinstance(recipe, Generated)
-            shape = tuple(extent.offset + (extent.scale * sizes[extent.dim] if extent.dim else 0) for extent in extents)
+            if not isinstance(recipe := cases[0].inputs[info.name], Generated):
+                tensors = _example_at(cases, sizes)
+                break
+            shape = tuple(extent.at(sizes) for extent in map(parse_extent, info.shape) if extent)
             tensors[info.name] = replace(recipe, shape=shape).tensor()
         return cls(model, entry, sizes, tensors, as_inputs(tensors))
 
@@ -156,3 +157,11 @@ class Benchmark:
             self.model.reset()
             results.append(call())
         return results[_WARM_UP_CALLS:]
+
+
+def _example_at(cases: list[Case], sizes: dict[str, int]) -> dict[str, StoredTensor]:
+    """A package cannot call its recipe's `examples`, but it holds what they gave."""
+    if found := next((case for case in cases if case.sizes == sizes), None):
+        return found.tensors()
+    held = dict.fromkeys(" ".join(f"{name}={size}" for name, size in case.sizes.items()) for case in cases)
+    raise UsageError(f"this package's inputs come from 'examples', and it holds them only for {'; '.join(held)}")

@@ -19,6 +19,7 @@ from buildtool.compiler.frontend.request import (
     OperatorInC,
     Rewrite,
     SourceKind,
+    UserFunction,
 )
 from buildtool.compiler.options import Dim, Folding, Search, TensorInput, VerifyEffort
 from buildtool.compiler.precision import Override, Precision
@@ -111,11 +112,18 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
     dims = dict(sorted(fields.get("dims", {}).items()))
     generate = GenerateRequest(**fields["generate"]) if "generate" in fields else None
     entries = fields.get("entries") or ({} if generate and "inputs" not in fields else {"forward": fields})
-    passes, loss = chosen_passes(tree.find("passes")), fields.get("gradients", {}).get("loss")
+    passes, gradients = chosen_passes(tree.find("passes")), fields.get("gradients", {})
+
+    def examples(entry: str) -> UserFunction | None:
+        if (node := tree.find("entries", entry, "examples") or tree.find("examples")) is None:
+            return None
+        file, _, function = node.value.rpartition(":")
+        return UserFunction(locate(node, file), function)
+
     export = ExportRequest(
         _source(tree.value["model"], locate, "" if generate else "AutoModel"),
         tuple(_dim(name, dim) for name, dim in dims.items()),
-        tuple(_entry(name, entries[name], loss) for name in sorted(entries)),
+        tuple(_entry(name, entries[name], gradients, examples(name)) for name in sorted(entries)),
         tuple(locate(node) for _, node in tree.matching("samples.*")),
         tuple(
             OperatorInC(str(path[1]), locate(node.value["source"]), node.value["function"].value)
@@ -139,6 +147,8 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         depends=(
             *(locate(node) for _, node in tree.matching("model.depends.*")),
             *(operator.source for operator in export.operators),
+            *(entry.examples.file for entry in export.entries if entry.examples),
+            *(each for each in export.source.imports if isinstance(each, Path)),
             *(rewrite.file for rewrite in export.rewrites if rewrite.file),
         ),
         labels=labels,
@@ -232,6 +242,7 @@ def _source(model: Node, locate: Any, default_class: str) -> ModelSource:
         trust_remote_code=fields.get("trust_remote_code", False),
         train=fields.get("train", False),
         subfolder=fields.get("subfolder", ""),
+        imports=tuple(locate(x) if x.value.endswith(".py") else x.value for _, x in model.matching("imports.*")),
     )
 
 
@@ -240,8 +251,8 @@ def _dim(name: str, fields: dict[str, Any]) -> Dim:
     return Dim(name, low + -low % step, high - high % step, step)
 
 
-def _entry(name: str, fields: dict[str, Any], loss: str | None) -> EntryRequest:
-    inputs = fields.get("inputs", {})
+def _entry(name: str, fields: dict[str, Any], gradients: dict[str, Any], examples: UserFunction | None) -> EntryRequest:
+    inputs, wrt = fields.get("inputs", {}), gradients.get("wrt", "parameters")
     return EntryRequest(
         name=name,
         method=fields.get("method", name),
@@ -253,5 +264,7 @@ def _entry(name: str, fields: dict[str, Any], loss: str | None) -> EntryRequest:
         constants={key: inputs[key]["value"] for key in sorted(inputs) if "value" in inputs[key]},
         ranges={key: tuple(spec["range"]) for key, spec in inputs.items() if "range" in spec},
         outputs=tuple(fields["outputs"]) if "outputs" in fields else None,
-        loss=loss,
+        loss=gradients.get("loss"),
+        wrt=(wrt,) if isinstance(wrt, str) else tuple(wrt),
+        examples=examples,
     )

@@ -29,6 +29,7 @@ _APPLIES_TO = {
     "revision": ("huggingface", "timm"),
     "args": ("huggingface", "timm", "python"),
     "train": ("huggingface", "timm", "python"),
+    "imports": ("exported",),
 }
 _NOT_IN_ARGS = {
     "revision": "write this as model.revision",
@@ -141,6 +142,11 @@ class _Checker:
                 self.require_file(path, path_of(node, module))
             elif not all(part.isidentifier() for part in module.split(".")):
                 self.report(path, f"'{module}' is neither a .py file nor a module's name")
+        for path, node in self.each("examples") + self.each("entries.*.examples"):
+            self.require_file(path, path_of(node, node.value.rpartition(":")[0]))
+        for path, node in self.each("model.imports.*"):
+            if node.value.endswith(".py"):
+                self.require_file(path, path_of(node))
         for path, node in self.each("model.weights"):
             if node.value.lower() == "random":
                 continue
@@ -186,19 +192,27 @@ class _Checker:
         given = self.tree.value
         is_exported = self.tree.find("model", "exported") is not None
         if "entries" in given:
-            for key in ("inputs", "outputs"):
+            for key in ("inputs", "outputs", "examples"):
                 if key in given:
                     self.report((key,), "with 'entries', move this into the entry that it belongs to")
             if is_exported:
                 self.report(("entries",), "a .pt2 file has one entry point; use 'inputs' and 'outputs'")
         elif "inputs" not in given and "generate" in given:
-            for key in sorted({"dims", "outputs", "samples"} & given.keys()):
+            for key in sorted({"dims", "outputs", "samples", "examples"} & given.keys()):
                 self.report((key,), "this is for forward(), which needs 'inputs'; generation needs neither")
         elif "inputs" not in given and not is_exported:
             self.report((), "'inputs' is missing; describe the arguments of the model's forward()")
         groups = self.each("inputs") + self.each("entries.*.inputs")
         for path, inputs in groups:
             self.check_inputs(path, inputs.value)
+        floats = {
+            name for path, inputs in groups for name in inputs.value if "float" in str(self.get(*path, name, "dtype"))
+        }
+        for path, node in self.each("gradients.wrt.*") if groups else ():
+            if node.value not in (known := sorted({*floats, "parameters"})):
+                self.report(
+                    path, f"no input of floats is called '{node.value}'; {suggestion(node.value, known, 'names')}"
+                )
         signature_is_sound = not any(path[0] in ("inputs", "entries") for path in self.unreliable)
         if groups and signature_is_sound and self.every_shape_read:
             for path, _ in self.each("dims.*"):
@@ -244,23 +258,28 @@ class _Checker:
             declared = self.get("dims", default={})
             if extent is None:
                 self.every_shape_read = False
-                self.report((*path, axis), f"cannot read '{entry}'; write 8, seq, 4*seq or seq+1, with one dim")
+                self.report((*path, axis), f"cannot read '{entry}'; write 8, seq, 4*seq, seq+1 or h*w")
                 continue
-            low = high = 0
-            if extent.dim is not None:
-                self.used_dims.add(extent.dim)
-                if declared is not None and extent.dim not in declared:
+            self.used_dims.update(extent.dims)
+            for name in dict.fromkeys(extent.dims):
+                if declared is not None and name not in declared:
                     self.every_shape_read = False
-                    hint = suggestion(extent.dim, declared, "dims")
-                    self.report((*path, axis), f"'{extent.dim}' is not declared under 'dims'; {hint}")
-                if (bounds := self.bounds(extent.dim)) is None:
-                    continue
-                low, high, _ = bounds
-            if extent.scale * low + extent.offset < 1:
-                self.report((*path, axis), f"'{entry}' can be below 1; raise the dim's min")
-            elements *= max(1, extent.scale * high + extent.offset)
+                    hint = suggestion(name, declared, "dims")
+                    self.report((*path, axis), f"'{name}' is not declared under 'dims'; {hint}")
+                elif extent.factors and name not in self.plain_dims(path[:-2]):
+                    self.report((*path, axis), f"a product cannot tell a call's {name}; give an input an axis of it")
+            if None in (bounds := {name: self.bounds(name) for name in extent.dims}).values():
+                continue
+            low, high = ({name: each[end] for name, each in bounds.items() if each} for end in (0, 1))
+            if extent.at(low) < (least := 0 if 0 in low.values() else 1):
+                self.report((*path, axis), f"'{entry}' can be below {least}; raise the dim's min")
+            elements *= max(1, extent.at(high))
         if elements > MAX_INPUT_ELEMENTS:
             self.report(path, f"this can reach {elements:,} elements, and the limit is 2^36; lower a dim's max")
+
+    def plain_dims(self, inputs: KeyPath) -> set[str | None]:
+        entries = (node.value for path, node in self.each(f"{dotted(inputs)}.*.shape.*"))
+        return {extent.dim for extent in map(parse_extent, entries) if extent and not extent.factors}
 
     def check_range(self, path: KeyPath) -> None:
         if not self.get(*path, "range"):

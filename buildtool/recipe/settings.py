@@ -86,6 +86,7 @@ class _Speller:
             constants={f"{prefix}inputs.{name}.value": json.dumps(value) for name, value in entry.constants.items()},
             ranges={f"{prefix}inputs.{name}.range": bounds for name, bounds in entry.ranges.items()},
             loss={"gradients.loss": entry.loss},
+            wrt={"gradients.wrt": list(entry.wrt)} if entry.wrt != EntryRequest.wrt else {},
         )
 
     def _with_rest(self, item: Any, prefix: str, /, **spelt: Settings) -> Settings:

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from buildtool.compiler.options import Extent
 
-_TERM = re.compile(r"([-+])(?:(\d{1,12})\*)?(?:([A-Za-z_]\w*)|(\d{1,12}))(?:\*(\d{1,12}))?", re.ASCII)
+MOST_FACTORS = 4
+_FACTOR = r"(?:[A-Za-z_]\w*|\d{1,12})"
+_TERM = re.compile(rf"([-+])({_FACTOR}(?:\*{_FACTOR})*)", re.ASCII)
 
 
 def parse_extent(entry: int | str) -> Extent | None:
-    """`8`, `seq`, `4*seq` or `2*seq + 1`; None for anything but a rising linear function of one dim."""
+    """`8`, `seq`, `2*seq + 1` or `h*w`; None for anything but a rising linear function of one dim or product."""
     if isinstance(entry, int):
         return Extent(None, 0, entry)
     text = re.sub(r"\s*([-+*])\s*", r"\1", entry.strip())
     text = text if text.startswith("-") else f"+{text}"
-    dim, scale, offset, position = None, 0, 0, 0
+    dims, scale, offset, position = list[str](), 0, 0, 0
     while position < len(text):
         term = _TERM.match(text, position)
         if term is None:
             return None
-        sign, before, name, number, after = term.groups()
-        amount = int(f"{sign}1") * int(before or 1) * int(number or 1) * int(after or 1)
-        if name is None:
+        names = sorted(each for each in term[2].split("*") if not each.isdecimal())
+        amount = math.prod(int(each) for each in (f"{term[1]}1", *term[2].split("*")) if each not in names)
+        if not names:
             offset += amount
-        elif dim in (None, name):
-            dim, scale = name, scale + amount
+        elif dims in ([], names) and len(names) <= MOST_FACTORS:
+            dims, scale = names, scale + amount
         else:
             return None
         position = term.end()
-    return Extent(dim, scale, offset) if dim is None or scale > 0 else None
+    if not dims:
+        return Extent(None, 0, offset)
+    return Extent(dims[0], scale, offset, tuple(dims[1:])) if scale > 0 else None

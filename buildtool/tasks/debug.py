@@ -103,7 +103,7 @@ def _run_eager(job: Job, request: ExportRequest, root: Path | None, precision: P
         if name not in entries:
             raise UsageError(f"there is no entry '{name}'; {suggestion(name, entries, 'entries')}")
         case = chosen_case(replace(whole, entries=(entries[name],)), options.sizes, options.inputs)
-        limits = export_intermediates(model, whole, entries[name], case.tensors(), precision, job.out, job.progress)
+        limits = export_intermediates(model, whole, entries[name], case, precision, job.out, job.progress)
         prepared.extend([whole.dims, case, limits])
 
     if request.source.uses_hub:

@@ -134,6 +134,7 @@ def compiled(
     points = tuple(tuple(point.items()) for point in points)
     tuning = driver.autotune(main, TuneOptions(points, measure, search=Search(**search)), tools)
     layout = driver.archive_layout(main, 16384)
+    weights = {name: torch.view_as_real(each) if each.is_complex() else each for name, each in weights.items()}
     raw = {
         name: each.contiguous().reshape(-1).view(torch.uint8).numpy() for name, each in weights.items() if each.numel()
     }

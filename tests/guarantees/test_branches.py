@@ -1,4 +1,6 @@
-"""A branch on a size is refused unless both ways give the same, however few sizes take it."""
+"""A branch on a size gets a graph of its own unless both ways give the same, however few sizes take it."""
+
+import copy
 
 import pytest
 import sympy
@@ -11,6 +13,7 @@ from buildtool.compiler.frontend.capture import branches
 from buildtool.compiler.frontend.capture.size_search import Undecided, sizes_where, symbol_of
 from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError
+from buildtool.tasks.stages.lower import read_ir
 
 INPUTS, DIMS = {"x": ("float32", ["h", "w", 2])}, {"h": 900, "w": 900}
 
@@ -64,39 +67,57 @@ def hidden_by_a_default(self, x, h, w):
     return x * 2 if w > window else x * 1
 
 
+def graph_at(folder, **sizes):
+    (function,) = (each for each in read_ir(folder / "graph.json").functions if each.when.holds.at(sizes))
+    return function.name
+
+
+@pytest.mark.parametrize(
+    ("step", "h", "w"),
+    [
+        (lambda _, x, h, w: x * 2 if x.shape[:2] != (224, 224) else x * 3, 224, 224),
+        (lambda _, x, h, w: x * 3 if h * w == 613 * 617 else x * 2, 613, 617),
+        (lambda _, x, h, w: x * 3 if h == 1 and w == 77 else x * 2, 1, 77),
+        (lambda _, x, h, w: x[1:] * 3 if w % 7 == 0 and w > 500 else x * 2, 5, 504),
+        (lambda _, x, h, w: x * 3 if not w - 90 else x * 2, 1, 90),
+        (lambda _, x, h, w: (x.clamp(-50, 50) if w == 9 else x) * 2, 4, 9),
+        (lambda _, x, h, w: x * (torch.arange(w)[:, None] < 700) if h == 1 else x * 1, 1, 900),
+        (hidden_by_a_default, 1, 41),
+        (reads_state, 1, 5),
+        (reads_old_state, 3, 6),
+        (writes_state, 3, 17),
+        (writes_its_input, 1, 5),
+    ],
+)
+def test_a_rare_branch_is_taken(tmp_path, step, h, w):
+    eager = Model(step)
+    library = compile_module(copy.deepcopy(eager), tmp_path, INPUTS, DIMS).model
+    for shape in [(h, w), (h + 1, w), (h, w - 1), (1, 1)] * 3:
+        ours, theirs = (x := torch.randn(*shape, 2) * 100).clone(), x.clone()
+        torch.testing.assert_close([library(ours)["output_0"], ours], [eager(theirs), theirs])
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda _, x, h, w: x * 2 if x.shape[:2] != (224, 224) else x * 3, "false at h=224, w=224"),
-        (lambda _, x, h, w: x * 3 if h * w == 613 * 617 else x * 2, "false at h=613, w=617"),
-        (lambda _, x, h, w: x * 3 if h == 1 and w == 77 else x * 2, "at h=1, w=77"),
-        (lambda _, x, h, w: x * 3 if w % 7 == 0 and w > 500 else x * 2, "false at w=504"),
-        (lambda _, x, h, w: x * 3 if not w - 90 else x * 2, "false at w=90"),
-        (lambda _, x, h, w: (x.clamp(-50, 50) if w == 9 else x) * 2, "false at w=9"),
-        (lambda _, x, h, w: (x.nan_to_num() if h == 1 else x) * 2, "its use of nan_to_num differs"),
-        (lambda _, x, h, w: x * (torch.arange(w)[:, None] < 700) if h == 1 else x * 1, "at h=1, w=900"),
-        (hidden_by_a_default, "at h=1, w=41"),
-        (reads_state, "at h=1, w=5.*output 'output_0' differs"),
-        (reads_old_state, "false at w=6"),
-        (writes_state, "false at w=17"),
         (writes_an_attribute, "at h=3, w=1.*changes plain"),
-        (writes_its_input, "at h=1, w=5.*input 'x'"),
+        (lambda _, x, h, w: x[0] if w > 9 else x, "another number, rank or dtype at h=3, w=10"),
+        (lambda _, x, h, w: x * next(n for n in range(12) if w < 2 ** (n + 1)), "over 8 graphs"),
     ],
 )
-def test_a_rare_branch_is_refused_with_its_line(tmp_path, step, message):
+def test_what_graphs_cannot_follow_is_refused_with_its_line(tmp_path, step, message):
     with pytest.raises(CompileError, match=message) as caught:
         export_module(Model(step), tmp_path, INPUTS, DIMS)
     assert "test_branches.py:" in str(caught.value)
 
 
-def test_a_branch_that_reads_an_input_of_one_value_is_refused(tmp_path):
+def test_a_branch_that_no_trial_can_show_has_its_own_graph(tmp_path):
     class Masked(nn.Module):
         def forward(self, x, mask):
-            return x * mask if x.shape[0] == 9 else x * 1
+            return x * mask if x.shape[0] == 9 else x.nan_to_num() if x.shape[0] == 1 else x * 1
 
-    inputs = {"x": ("float32", ["n"]), "mask": ("int64", ["n"], (1, 1))}
-    with pytest.raises(CompileError, match="false at n=9"):
-        export_module(Masked(), tmp_path, inputs, {"n": 12})
+    export_module(Masked(), tmp_path, {"x": ("float32", ["n"]), "mask": ("int64", ["n"], (1, 1))}, {"n": 12})
+    assert len({graph_at(tmp_path, n=n) for n in (1, 8, 9)}) == 3
 
 
 def test_branches_that_only_skip_work_build(tmp_path):
@@ -217,13 +238,17 @@ def late_nested_graph(self, x, h, w):
         lambda _, x, h, w: x + torch.ones(950)[: w + w // 700][: w if h == 1 else None].sum(),
     ],
 )
-def test_a_branch_that_differs_only_at_large_sizes_is_refused(tmp_path, step):
+def test_a_branch_that_differs_only_at_large_sizes_is_found(tmp_path, step):
     model = Model(step)
     model.ones, model.count = torch.ones(2), 0
     model.register_buffer("two", torch.full((2,), 2.0))
     model.register_buffer("three", torch.full((2,), 3.0))
-    with pytest.raises(CompileError, match=r"at h=1, w=[6-9]\d\d"):
-        export_module(model, tmp_path, INPUTS, DIMS)
+    if step is late_counter:
+        with pytest.raises(CompileError, match=r"at h=1, w=[6-9]\d\d.*changes count"):
+            export_module(model, tmp_path, INPUTS, DIMS)
+        return
+    export_module(model, tmp_path, INPUTS, DIMS)
+    assert graph_at(tmp_path, h=1, w=900) != graph_at(tmp_path, h=2, w=900)
 
 
 def test_the_search_covers_a_large_space():

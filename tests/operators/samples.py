@@ -17,11 +17,6 @@ from buildtool.compiler.frontend.translation.operators.randomness import SeededD
 from buildtool.errors import CompileError
 
 _LEFT_OUT = {
-    "matrix factorisation": r"cholesky.*|geqrf|ormqr|lu(_.*)?|svd.*|pca_lowrank|pinverse|logdet|triangular_solve"
-    r"|norm\.nuc|linalg\.(cholesky|cond|det|eig|householder|inv|ldl|lstsq|lu|matrix_rank|matrix_sqrth|pinv|polar|qr"
-    r"|slogdet|solve|svd|tensorinv|tensorsolve).*",
-    "FFT": r"fft\.i?[hr]?fft[2n]?|i?stft",
-    "complex": r"complex|polar|view_as_(complex|real)|cdouble|cfloat|chalf|imag",
     "sparse": r"sparse\..*|to_sparse",
     "random": r"bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal.*|rand.*|uniform"
     r"|nn\.functional\.(dropout.*|alpha_dropout|feature_alpha_dropout\.with_train|rrelu|fractional_max_pool.d)",
@@ -55,6 +50,15 @@ def verdict(record):
     return next((kind for kind in ("wrong", "error", "refused", "passed") if kind in found), "not exported")
 
 
+def _as_reals(x):
+    """A library takes and returns complex numbers as pairs."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def _as_given(x, original):
+    return torch.view_as_complex(x) if original.is_complex() else x
+
+
 @dataclass(eq=False)
 class Sample:
     op: object
@@ -70,15 +74,17 @@ class Sample:
     def tensors(self):
         """Dense copies, as the library sees its inputs."""
         found = [leaf for leaf in self._flat[0] if isinstance(leaf, torch.Tensor)]
-        return [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in found]
+        return [_as_reals(leaf.detach()).clone(memory_format=torch.contiguous_format) for leaf in found]
 
     def __call__(self, tensors):
         given, (leaves, structure) = iter(tensors), self._flat
-        filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        filled = [_as_given(next(given), leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         first, arguments, keywords = _pytree.tree_unflatten(filled, structure)
         results = _pytree.tree_leaves(self.op.op(first, *arguments, **keywords))
         return [
-            each if isinstance(each, torch.Tensor) else torch.full((), each) for each in results if each is not None
+            _as_reals(each if isinstance(each, torch.Tensor) else torch.full((), each))
+            for each in results
+            if each is not None
         ]
 
     def eager(self, widened=False):
@@ -122,8 +128,8 @@ def _unusable(sample):
         return f"eager raises {type(error).__name__}"
     with SeededDraws(0) as drawing, contextlib.suppress(Exception):
         sample.eager()
-    if not first or any(each.is_complex() or each.layout != torch.strided for each in first + sample.tensors):
-        return "it has no real, dense result"
+    if not first or any(each.layout != torch.strided for each in first + sample.tensors):
+        return "it has no dense result"
     return "it is random" if drawing.draws else None
 
 

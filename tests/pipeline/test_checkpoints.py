@@ -238,7 +238,7 @@ def test_wrapped_shards_load(load):
                 f"quantised with {name}",
             )
             for name, settings in [
-                *((name, {"quant_method": name}) for name in ("fp8", "gptq", "unheard-of")),
+                *((name, {"quant_method": name}) for name in ("hqq", "unheard-of")),
                 ("bitsandbytes", {"load_in_4bit": True}),
             ]
         ),

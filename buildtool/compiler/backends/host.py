@@ -142,7 +142,7 @@ def state_offsets(program: Program) -> tuple[dict[str, int], int]:
 
 def slot_bytes(entry: EntryPoint, sizes: Mapping[str, int]) -> list[int]:
     """Each slot of the arena is as large as the largest buffer that uses it."""
-    return [max(most_bytes(entry, name).at(sizes) for name in slot) for slot in entry.slots]
+    return [max(entry.most_bytes(name).at(sizes) for name in slot) for slot in entry.slots]
 
 
 def slot_offsets(entry: EntryPoint, sizes: Mapping[str, int]) -> list[int]:
@@ -164,11 +164,6 @@ def describe_arena(entry: EntryPoint, sizes: Mapping[str, int]) -> list[dict[str
 
 def arena_bytes(entry: EntryPoint, sizes: Mapping[str, int]) -> int:
     return slot_offsets(entry, sizes)[-1]
-
-
-def most_bytes(entry: EntryPoint, buffer: str) -> Index:
-    """An upper bound on the buffer's bytes in terms of the dims alone, even if its size depends on data."""
-    return largest(entry.buffer[buffer].bytes, entry.limits)
 
 
 def _found_extents(entry: EntryPoint) -> list[Index]:
@@ -193,7 +188,7 @@ def entry_functions(
     sizes = [f"const int64_t {size_name(dim)} = sizes[{at}];" for at, dim in enumerate(program.dims)]
     plan = ["slots[0] = 0;"]
     for at, slot in enumerate(entry.slots):
-        most, *others = dict.fromkeys(c_index(most_bytes(entry, name)) for name in slot)
+        most, *others = dict.fromkeys(c_index(entry.most_bytes(name)) for name in slot)
         for other in others:
             most = f"bt_max({most}, {other})"
         plan.append(f"slots[{at + 1}] = slots[{at}] + bt_round_up({most}, BT_BLOCK_ALIGNMENT);")
@@ -281,10 +276,13 @@ def _tensor_record(program: Program, port: Port, buffer: Buffer, written: bool) 
 
 
 def _linear(program: Program, extent: Index) -> str:
-    for at, dim in enumerate(program.dims):
-        if dim in extent.symbols:
-            return _record(at, *(part.constant for part in extent.split(dim)))
-    return _record(-1, 1, extent.constant)
+    if extent.constant is not None:
+        return _record(-1, 1, extent.constant)
+    (factors, scale), *offset = extent.terms
+    first, *others = (program.dims.index(dim) for dim in factors)
+    return _record(
+        first, scale, sum(number for _, number in offset), *([len(others), _record(*others)] if others else [])
+    )
 
 
 def _function(signature: str, body: Iterable[str]) -> list[str]:

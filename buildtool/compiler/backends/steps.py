@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from buildtool.compiler.backends.c_text import c_index, size_name
 from buildtool.compiler.backends.foreign import call_text
+from buildtool.compiler.ir.graph import Count, When
 from buildtool.compiler.ir.program import Assert, Bind, Enter, EntryPoint, Invoke, Launch, Program
 
 
@@ -18,7 +19,7 @@ def step_lines(program: Program, entry: EntryPoint, places: Mapping[str, str], o
         }
         places = {**places, **hooked}
     lines = [f"int64_t {size_name(symbol)} = 0;" for symbol in entry.limits]
-    flags_inside: list[dict[str, None]] = []  # for each open region
+    flags_inside: list[dict[str, None] | None] = []  # for each open region, or None where sizes decide it
     launched = 0
 
     def emit(*statements: str) -> None:
@@ -32,7 +33,7 @@ def step_lines(program: Program, entry: EntryPoint, places: Mapping[str, str], o
             launch = _launch(program, entry, step, launched, places, on_cpu)
             emit(*_reported(launch, launched, on_cpu) if debug else [launch])
             launched += 1
-            for flags in flags_inside:
+            for flags in (each for each in flags_inside if each is not None):
                 flags.update(dict.fromkeys(name for name in step.arguments if name in failures))
         elif isinstance(step, Bind):
             size = size_name(step.symbol)
@@ -47,6 +48,18 @@ def step_lines(program: Program, entry: EntryPoint, places: Mapping[str, str], o
             emit("for (;;) {")
             flags_inside.append({})
             emit("uint8_t taken;", read("taken", step.buffer), "if (!taken) break;")
+        elif isinstance(step, Count | When):
+            if isinstance(step, Count):
+                turn = size_name(step.turn)
+                emit(f"for ({turn} = 0; {turn} < {c_index(step.turns)}; {turn}++) {{")
+                emit(*[f"    bt_the_debugger.bound({list(entry.limits).index(step.turn)}, {turn});"] * debug)
+            else:
+                emit(f"if ({c_index(step.holds)}) {{")
+            flags_inside.append(None)
+        elif flags_inside[-1] is None:
+            emit(*["if ((status = bt_poll(frame))) return status;"] * (step.repeats and on_cpu))
+            flags_inside.pop()
+            emit("}")
         else:
             if step.repeats and flags_inside[-1]:  # after a failed check the condition might never turn false
                 emit("int32_t failed;")

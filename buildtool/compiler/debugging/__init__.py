@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from buildtool.compiler.backends.host import most_bytes
 from buildtool.compiler.debugging.memory import GpuMemory, Guarded, HostMemory, is_intact
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Result
@@ -118,7 +117,7 @@ class Stepper:
         if not self._sanitize or buffer.role == "flag":
             return self._addresses.setdefault(buffer.name, planned or 0)
         if buffer.name not in self._addresses:
-            count = most_bytes(self._entry, buffer.name).at(self._sizes)
+            count = self._entry.most_bytes(buffer.name).at(self._sizes)
             guarded = self._guarded[buffer.name] = self._memory.guarded(count)
             if buffer.role in ("input", "weight", "state"):
                 self._memory.write(guarded.address, self._memory.read(planned or 0, count))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -47,7 +48,11 @@ def export_model(
     write_weights(folder / "weights.safetensors", graph, weights)
     ties = may_meet_ties(entry.program for entry in entries)
     with StableOrder() if ties else contextlib.nullcontext():
-        cases = reference_cases(eager, request, _written_inputs(graph), progress) if request.entries else []
+        cases = (
+            reference_cases(eager, request, _written_inputs(graph), _region_sizes(entries), progress)
+            if request.entries
+            else []
+        )
         cases = [_with_sizes_from_data(case, graph) for case in cases]
         for case in generation_cases(steps, len(cases)) if steps else ():
             progress("running eager", 0, 0)
@@ -62,18 +67,26 @@ def translated(
     return replace(graph, layers=layers_of(model)), weights
 
 
+def _region_sizes(entries: Sequence[ExportedEntry]) -> dict[str, list[dict[str, int]]]:
+    sizes = defaultdict(list)
+    for entry in entries:
+        sizes[entry.name] += (entry.region.examples[0], entry.region.examples[-1]) if entry.region else ()
+    return sizes
+
+
 def _written_inputs(graph: Graph) -> dict[str, list[str]]:
-    return {
-        function.name: [each.name.removeprefix(WRITTEN) for each in function.mutations if each.name in function.inputs]
-        for function in graph.functions
-    }
+    written: dict[str, list[str]] = defaultdict(list)
+    for function in graph.functions:
+        names = (each.name.removeprefix(WRITTEN) for each in function.mutations if each.name in function.inputs)
+        written[function.entry] = list(dict.fromkeys([*written[function.entry], *names]))
+    return written
 
 
 def _with_sizes_from_data(case: Case, graph: Graph) -> Case:
-    (function,) = (function for function in graph.functions if function.name == case.entry)
     marked = {
         result.name: replace(case.outputs[result.name], sized_by_data=True)
-        for result in function.outputs
+        for function in graph.functions
+        for result in function.outputs * (function.entry == case.entry)
         if any(symbol.from_data for extent in result.formula.shape for symbol in extent.symbols)
     }
     return replace(case, outputs={**case.outputs, **marked})

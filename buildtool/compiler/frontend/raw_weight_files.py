@@ -22,6 +22,7 @@ from buildtool.compiler.raw_weights import ELSEWHERE
 def write_weights(path: Path, graph: Graph, weights: Mapping[str, torch.Tensor]) -> None:
     tensors, mapped = {}, {}
     for name, value in weights.items():
+        value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
         stored = value.stored if isinstance(value, LazyWeight) and value.is_whole else None
         if isinstance(stored, Halves) and stored.file:
             mapped[name] = stored

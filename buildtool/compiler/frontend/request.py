@@ -26,6 +26,7 @@ class ModelSource:
     trust_remote_code: bool = False
     train: bool = False
     subfolder: str = ""
+    imports: tuple[Path | str, ...] = ()  # files, and modules' names
 
     @property
     def uses_hub(self) -> bool:
@@ -34,6 +35,12 @@ class ModelSource:
             return self.path is None and (has_hub_config or (not self.random and self.checkpoint is None))
         # The config in a folder may name code on the hub.
         return self.kind == "huggingface" and (self.path is None or self.trust_remote_code)
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    file: Path
+    name: str
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class EntryRequest:
     outputs: tuple[str, ...] | None = None
     loss: str | None = None  # the output whose gradients are returned too, if the entry has it
     function: Callable[..., Any] | None = None  # one of ours in place of `method`; it takes the model and the tensors
+    wrt: tuple[str, ...] = ("parameters",)  # and the names of inputs
+    examples: UserFunction | None = None
 
 
 @dataclass(frozen=True)
@@ -95,5 +104,5 @@ def spell_extent(extent: Extent) -> int | str:
     """As a recipe writes it."""
     if extent.dim is None:
         return extent.offset
-    scaled = extent.dim if extent.scale == 1 else f"{extent.scale}*{extent.dim}"
+    scaled = "*".join([str(extent.scale)] * (extent.scale != 1) + [*extent.dims])
     return f"{scaled}{extent.offset:+}" if extent.offset else scaled

@@ -46,7 +46,8 @@ __all__ = [
 ]
 
 _META = torch.library.Library("aten", "IMPL", "Meta")
-assert_async = torch._assert_async
+assert_async, check = torch._assert_async, torch._check
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
@@ -166,6 +167,10 @@ def is_view(tensor: torch.Tensor) -> bool:
 # ---- symbolic sizes ----
 
 
+def size_oblivious() -> Any:
+    return patch("torch.fx.experimental._config.backed_size_oblivious", True)
+
+
 def expression_of(number: Any) -> Any:
     return number.node.expr
 
@@ -185,6 +190,15 @@ def may_hold(condition: Any, ranges: dict[Any, tuple[int, int]]) -> bool:
         return bool(bound_sympy(condition, {symbol: ValueRanges(*ends) for symbol, ends in ranges.items()}).upper)
     except (KeyError, AssertionError, NotImplementedError):  # it lacks a rule for one of the functions
         return True
+
+
+def range_of(expression: Any, ranges: dict[Any, tuple[int, int]]) -> tuple[Any, Any]:
+    """By interval arithmetic, from those of some of its parts."""
+    symbols = {part: sympy.Dummy(integer=True) for part in ranges}
+    found = bound_sympy(
+        expression.xreplace(symbols), {symbols[part]: ValueRanges(*ends) for part, ends in ranges.items()}
+    )
+    return found.lower, found.upper
 
 
 def bounds_of(number: Any) -> Any:

@@ -108,30 +108,43 @@ class Variable(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Count(Term):
+    """Gives `turn` the values below `turns`, in order. The host knows that size, so it never waits for a device."""
+
+    turn: Symbol
+    turns: Index
+
+
+@dataclass(frozen=True, eq=False)
 class Region(Operation):
     """If the Variable named `condition` is true, runs `nodes` and then assigns to Variables, all at once.
 
-    Where it `repeats`, it does so until the condition is false. To the passes it is one node, without elements.
+    Where it `repeats`, it does so until the condition is false, or for each turn of a Count. To the passes it is one
+    node, without elements.
     """
 
-    condition: str
+    condition: str | Count
     nodes: tuple[Node, ...]
     assignments: tuple[Result, ...]
     repeats: bool
 
     @cached_property
     def children(self) -> tuple[Term, ...]:
-        return (*(node.operation for node in self.nodes), *(result.formula for result in self.assignments))
+        count = [self.condition] if isinstance(self.condition, Count) else []
+        return (*count, *(node.operation for node in self.nodes), *(result.formula for result in self.assignments))
 
     @cached_property
     def buffers_read(self) -> frozenset[str]:
-        variables = frozenset((self.condition, *(result.name for result in self.assignments)))
+        variables = frozenset(
+            x for x in (self.condition, *(each.name for each in self.assignments)) if isinstance(x, str)
+        )
         return variables.union(*(child.buffers_read for child in self.children)) - {node.name for node in self.nodes}
 
     def map(self, change: Mapper) -> Region:
         nodes = tuple(replace(node, operation=change(node.operation)) for node in self.nodes)
         assignments = tuple(replace(result, formula=change(result.formula)) for result in self.assignments)
-        return Region(self.condition, nodes, assignments, self.repeats)
+        condition = change(self.condition) if isinstance(self.condition, Count) else self.condition
+        return Region(condition, nodes, assignments, self.repeats)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,9 +167,10 @@ class Triton(Foreign):
 
 @dataclass(frozen=True, eq=False)
 class Overwrite(Operation):
-    """Makes `write` in place, to the input that `pool` reads whole. No node of the call reads what it writes.
+    """Makes `write` in place, to the input or the Variable that `pool` reads whole. Its node has no elements.
 
-    The generator keeps a sequence's recurrent state and its encoder's keys in such pools. Its node has no elements.
+    The generator keeps a sequence's recurrent state and its encoder's keys in such inputs, and no node of the call
+    reads what it writes there. A Variable is written so only inside a Region.
     """
 
     pool: Formula
@@ -333,8 +347,18 @@ class Result:
 
 
 @dataclass(frozen=True)
+class When:
+    """The sizes for which a function is its entry point's graph: `holds` is 1 there, and 0 elsewhere."""
+
+    entry: str
+    holds: Index
+    example: tuple[tuple[str, int], ...]
+    fixed: tuple[tuple[str, int], ...]  # the dims that have only one size there
+
+
+@dataclass(frozen=True)
 class Function:
-    """An entry point. A node reads only those before it."""
+    """An entry point, or one of its graphs. A node reads only those before it."""
 
     name: str
     inputs: tuple[str, ...]
@@ -342,6 +366,11 @@ class Function:
     outputs: tuple[Result, ...]
     mutations: tuple[Result, ...] = ()
     watches: tuple[Result, ...] = ()  # for the debugger: eager's intermediate values, which keep no node alive
+    when: When | None = None
+
+    @property
+    def entry(self) -> str:
+        return self.when.entry if self.when else self.name
 
 
 def every_node(nodes: Sequence[Node]) -> Iterator[Node]:

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import singledispatch
 from typing import Any
 
-from buildtool.compiler.ir.graph import Compute, Function, Node, Origin, Region, Result, Source, Write
+from buildtool.compiler.ir.graph import Compute, Count, Function, Node, Origin, Region, Result, Source, Write
 from buildtool.compiler.ir.index import Atom, Axis, Binary, Index, Indirect, Shape, as_index, dense_strides, spell_index
 from buildtool.compiler.ir.kernel import Body, Kernel, PagedDecode, Store
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
-from buildtool.compiler.ir.program import Buffer, Enter, EntryPoint, Launch, Leave, Program, Step
+from buildtool.compiler.ir.program import Buffer, EntryPoint, Launch, Leave, Opening, Program, Step
 from buildtool.compiler.ir.term import Term, deep_recursion, walk
 from buildtool.compiler.ir.value import TRUE, Apply, Const, Formula, FromIndex, Load, NonNegative, Reduce, Slot, Value
 from buildtool.compiler.ir.weight_formats import Dequantised
@@ -177,7 +177,10 @@ def _node(node: Node) -> Iterator[str]:
     operation = node.operation
     comment = _comment([node.origin], node.precision * (node.precision != "fp32"), node.quantised)
     if isinstance(operation, Region):
-        yield f"{'while' if operation.repeats else 'if'} {_name(operation.condition)}:{comment}"
+        if isinstance(count := operation.condition, Count):
+            yield f"for {count.turn.name} < {count.turns}:{comment}"
+        else:
+            yield f"{'while' if operation.repeats else 'if'} {_name(count)}:{comment}"
         yield from _indented(line for each in operation.nodes for line in _lines(each))
         yield from _indented(_results("assign", operation.assignments))
         return
@@ -224,7 +227,7 @@ def _nested(steps: Iterable[tuple[Step | None, Iterable[str]]]) -> Iterator[str]
     for step, lines in steps:
         depth -= isinstance(step, Leave)
         yield from ("  " * depth + line for line in lines)
-        depth += isinstance(step, Enter)
+        depth += isinstance(step, Opening)
 
 
 @_lines.register

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Generation, Origin
-from buildtool.compiler.ir.index import Index, Shape, Symbol, product
+from buildtool.compiler.ir.graph import Count, Generation, Origin, When
+from buildtool.compiler.ir.index import Index, Shape, Symbol, maximum, product
 from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel
+from buildtool.compiler.ir.ranges import largest
 from buildtool.compiler.ir.value import Const
 from buildtool.formats.aliases import with_current_keys
 
@@ -81,9 +83,8 @@ class Enter:
 
 @dataclass(frozen=True)
 class Leave:
-    """Where it `repeats`, goes back to the matching Enter."""
+    """Where it `repeats`, goes back to the matching Enter or Count. It also ends a When."""
 
-    buffer: str
     repeats: bool
 
 
@@ -97,7 +98,8 @@ class Invoke:
     flag: str
 
 
-HostStep = Bind | Assert | Enter | Leave | Invoke
+Opening = Enter | Count | When
+HostStep = Bind | Assert | Opening | Leave | Invoke
 Step = Launch | HostStep
 
 
@@ -131,14 +133,38 @@ class EntryPoint:
         """The buffers that are written in a branch or a loop."""
         depth, names = 0, set[str]()
         for step in self.steps:
-            depth += isinstance(step, Enter) - isinstance(step, Leave)
+            depth += isinstance(step, Opening) - isinstance(step, Leave)
             names.update(step.written if depth and isinstance(step, Launch) else ())
         return names
 
     @cached_property
     def limits(self) -> dict[Symbol, Index]:
-        """Each size that depends on data, in the order that the run finds them, with the most that it can be."""
-        return {step.symbol: step.limit for step in self.steps if isinstance(step, Bind)}
+        """Each size that depends on data, and each loop's turn, in the order of the run, with the most it can be."""
+        found = (step for step in self.steps if isinstance(step, Bind | Count))
+        return dict((x.symbol, x.limit) if isinstance(x, Bind) else (x.turn, maximum(x.turns - 1, 0)) for x in found)
+
+    @cached_property
+    def graphs(self) -> tuple[tuple[When | None, tuple[Step, ...]], ...]:
+        """The steps of each graph, where the sizes choose among several."""
+        starts = [at for at, step in enumerate(self.steps) if isinstance(step, When)]
+        parts = (self.steps[start:end] for start, end in itertools.pairwise([*starts, len(self.steps)]))
+        return tuple((part[0], part) for part in parts) or ((None, self.steps),)  # type: ignore[misc]
+
+    @cached_property
+    def _needed(self) -> dict[str, Index]:
+        """For the scratch of one graph among several: 1 at the sizes where that graph runs, and 0 elsewhere."""
+        launches = ((when, step) for when, steps in self.graphs for step in steps if isinstance(step, Launch))
+        return {
+            name: when.holds
+            for when, x in launches
+            if when
+            for name in x.arguments
+            if self.buffer[name].role == "scratch"
+        }
+
+    def most_bytes(self, buffer: str) -> Index:
+        """An upper bound on the buffer's bytes in terms of the dims alone, even if its size depends on data."""
+        return largest(self.buffer[buffer].bytes, self.limits) * self._needed.get(buffer, 1)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Function, Region, every_node
+from buildtool.compiler.ir.graph import Function, Region, When, every_node
 from buildtool.compiler.ir.index import ONE, Axis, Index, Indirect, Symbol, dense_strides, flatten, maximum, product
 from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel, Store
 from buildtool.compiler.ir.loop_program import LoopProgram
 from buildtool.compiler.ir.panels import Panels
 from buildtool.compiler.ir.printer import show
-from buildtool.compiler.ir.program import EntryPoint, Program
+from buildtool.compiler.ir.program import EntryPoint, Launch, Program
 from buildtool.compiler.ir.term import find, walk
 from buildtool.compiler.ir.value import TRUE, Load
 from buildtool.errors import CompileError
@@ -52,8 +52,10 @@ def verify_written_once(program: LoopProgram, after: str) -> None:
 
 
 def verify_program(program: Program, has_panels: bool) -> None:
+    graphs = (graph for entry in program.entries for graph in entry.graphs)
+    partial_ones = {x.kernel: when for when, steps in graphs if when for x in steps if isinstance(x, Launch)}
     for kernel, name in program.kernel_names.items():
-        _verify_kernel(kernel, name, has_panels)
+        _verify_kernel(kernel, name, has_panels, partial_ones.get(kernel))
     for entry in program.entries:
         _verify_entry(entry, program)
 
@@ -87,13 +89,13 @@ def _verify_entry(entry: EntryPoint, program: Program) -> None:
         _require(port.buffer in filled, f"an output of {entry.name} is never written", entry.buffer[port.buffer])
 
 
-def _verify_kernel(kernel: Kernel, name: str, has_panels: bool) -> None:
+def _verify_kernel(kernel: Kernel, name: str, has_panels: bool, when: When | None) -> None:
     body, require = kernel.body, partial(_require, subject=kernel)
     elements = {parameter.name: parameter.elements for parameter in kernel.parameters}
     require(all(store.free_axes <= set(body.axes) for store in body.stores), f"{name} has an axis without a loop")
     for access in walk(body):
         if isinstance(access, Load | Store) and access.guard is TRUE:
-            require(_stays_inside(access.index[0], elements[access.buffer]), f"{name} overruns {access.buffer}")
+            require(_stays_inside(access.index[0], elements[access.buffer], when), f"{name} overruns {access.buffer}")
     for operand, strided, contiguous in body.operand_layouts:
         require(_is_contiguous(operand, contiguous), f"{name} needs {operand.buffer} contiguous")
         require(contiguous not in operand.guard.free_axes, f"{name} cannot guard along {contiguous.name}")
@@ -119,7 +121,7 @@ def _is_contiguous(operand: Load, axis: Axis) -> bool:
     return axis.extent is ONE or operand.index[0].stride(axis) is ONE
 
 
-def _stays_inside(offset: Index, elements: Index) -> bool:
+def _stays_inside(offset: Index, elements: Index, when: When | None) -> bool:
     """Exact for an offset that is linear in its axes, at the corners of the sizes. Others get the benefit of doubt."""
     axes = [atom for atom in offset.atoms if atom.free_axes or find(Indirect, atom)]
     if not all(isinstance(axis, Axis) and not offset.split(axis)[0].free_axes for axis in axes):
@@ -127,7 +129,7 @@ def _stays_inside(offset: Index, elements: Index) -> bool:
     if any(symbol.from_data for symbol in offset.symbols | elements.symbols):  # the host checks how these relate
         return True
     start = Index(tuple(term for term in offset.terms if not any(atom in axes for atom in term[0])))
-    for sizes in _corners(offset.symbols | elements.symbols):
+    for sizes in [dict(when.example)] if when else _corners(offset.symbols | elements.symbols):
         counts = [axis.extent.at(sizes) for axis in axes]  # type: ignore[attr-defined]
         spans = [offset.split(axis)[0].at(sizes) * (count - 1) for axis, count in zip(axes, counts, strict=True)]
         low, high = (start.at(sizes) + sum(pick(span, 0) for span in spans) for pick in (min, max))

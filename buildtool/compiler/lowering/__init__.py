@@ -30,11 +30,11 @@ from buildtool.compiler.passes.precision import storage_dtypes
 
 
 def _lower_region(context: Context, node: Node, region: graph.Region) -> None:
-    context.program.host_step(Enter(region.condition))
+    context.program.host_step(Enter(region.condition) if isinstance(region.condition, str) else region.condition)
     with context.region():
         _lower_nodes(context, region.nodes)
         control.assign(context, _decoded(context, region.assignments))
-    context.program.host_step(Leave(region.condition, region.repeats))
+    context.program.host_step(Leave(region.repeats))
 
 
 _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {

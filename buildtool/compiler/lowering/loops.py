@@ -40,7 +40,8 @@ def lower_update(context: Context, node: Node, update: Update) -> None:
 def lower_overwrite(context: Context, node: Node, overwrite: Overwrite) -> None:
     (pool,), write = overwrite.pool.buffers_read, overwrite.write
     store = Store(pool, write.index, write.value, write.guard, write.combine)
-    context.program.loop(write.axes, store, node.origin, collides=True)
+    is_input = context.program.buffers[pool].role == "input"
+    context.program.loop(write.axes, store, node.origin, collides=is_input or bool(find(Indirect, *write.index)))
 
 
 def lower_check(context: Context, node: Node, check: Check) -> None:

@@ -88,6 +88,7 @@ def _assigned(function: Function, assignment: Assignment, output: str | None) ->
         for node in reversed(nodes):
             operation, (floats, quantised) = node.operation, assignment.of(module_of(node))
             floats = "fp32" if floats in node.origin.widened else floats
+            quantised = "" if quantised in node.origin.widened else quantised
             if isinstance(operation, Region):
                 operation = operation.with_field("nodes", assigned(operation.nodes))
             elif isinstance(operation, Source) and operation.role == "parameter" and (wanted := of_readers[node.name]):

@@ -41,6 +41,8 @@ static buildtool_status bind_extent(buildtool_context *context, int32_t input, i
     if (rule->dim < 0)
         return extent == rule->offset ? BUILDTOOL_OK : REFUSE_EXTENT(", but must have size %" PRId64, rule->offset);
 
+    if (rule->factor_count) return BUILDTOOL_OK; /* checked once all dims are bound */
+
     const bt_dim *dim = &bt_the_program.dims[rule->dim];
     const char *text = spec->shape_text[axis];
     if (extent < 0 || extent < rule->scale * dim->min + rule->offset || extent > rule->scale * dim->max + rule->offset)
@@ -60,6 +62,16 @@ static buildtool_status bind_extent(buildtool_context *context, int32_t input, i
                              context->entry->inputs[*bound_by].name);
     }
     return BUILDTOOL_OK;
+}
+
+static buildtool_status check_product(const int64_t *sizes, const bt_tensor_spec *spec, int32_t axis, int64_t extent,
+                                      buildtool_error *error) {
+    const bt_extent *rule = &spec->extents[axis];
+    if (!rule->factor_count) return BUILDTOOL_OK;
+    int64_t product = rule->scale * sizes[rule->dim];
+    for (int32_t i = 0; i < rule->factor_count; i++) product *= sizes[rule->factors[i]];
+    if (extent == product + rule->offset) return BUILDTOOL_OK;
+    return REFUSE_EXTENT(", but %s is %" PRId64, spec->shape_text[axis], product + rule->offset);
 }
 
 buildtool_status bt_bind_sizes(buildtool_context *context, const buildtool_call *call, buildtool_error *error) {
@@ -84,6 +96,9 @@ buildtool_status bt_bind_sizes(buildtool_context *context, const buildtool_call 
         for (int32_t axis = 0; axis < input->ndim; axis++)
             BT_TRY(bind_extent(context, i, axis, input->shape[axis], error));
     }
+    for (int32_t i = 0; i < entry->input_count; i++)
+        for (int32_t axis = 0; axis < call->inputs[i].ndim; axis++)
+            BT_TRY(check_product(sizes, &entry->inputs[i], axis, call->inputs[i].shape[axis], error));
     entry->bound_sizes(sizes);
     entry->output_extents(sizes, context->extents);
     return BUILDTOOL_OK;

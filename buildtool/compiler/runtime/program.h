@@ -18,10 +18,12 @@ typedef struct {
     int64_t min, max, multiple_of;
 } bt_dim;
 
-/* `scale * sizes[dim] + offset`, or `offset` alone where `dim` is -1. `scale` is positive. */
+/* `scale * sizes[dim] + offset`, or `offset` alone where `dim` is -1. `scale` is positive.
+ * Any further `factors` are dims that multiply the first. Each dim of such a product is given alone by another axis. */
 typedef struct {
     int32_t dim;
     int64_t scale, offset;
+    int32_t factor_count, factors[3];
 } bt_extent;
 
 typedef struct {

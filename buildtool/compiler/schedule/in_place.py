@@ -5,7 +5,7 @@ from __future__ import annotations
 from buildtool.compiler.ir.index import ONE, Axis
 from buildtool.compiler.ir.kernel import Body, rename_buffers
 from buildtool.compiler.ir.loop_program import LoopProgram
-from buildtool.compiler.ir.program import Enter, Leave
+from buildtool.compiler.ir.program import Leave, Opening
 from buildtool.compiler.ir.value import TRUE, Load
 
 
@@ -26,7 +26,7 @@ def write_in_place(program: LoopProgram) -> None:
         span = program.nests[touching[0] : touching[-1] + 1]
         start = span[0] if _copied(program, span[0].body) == (destination, chain[-1]) else None
         others = [nest for nest in span if nest is not copy and nest is not start]
-        if any(destination in nest.body.buffers_touched or isinstance(nest.step, Enter | Leave) for nest in others):
+        if any(destination in nest.body.buffers_touched or isinstance(nest.step, Opening | Leave) for nest in others):
             continue
         for nest in span:
             nest.body = rename_buffers(nest.body, names)

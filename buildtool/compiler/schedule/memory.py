@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Mapping, Sequence
 
-from buildtool.compiler.ir.program import Assert, Buffer, Enter, Invoke, Launch, Leave, Step
+from buildtool.compiler.ir.program import Bind, Buffer, Enter, Invoke, Launch, Leave, Opening, Step
 from buildtool.compiler.ir.ranges import typical
 
 
@@ -17,8 +17,8 @@ def lifetimes(buffers: Mapping[str, Buffer], steps: Sequence[Step]) -> dict[str,
         if isinstance(step, Launch | Invoke):
             touched = tuple(argument for argument in step.arguments if isinstance(argument, str))
         else:
-            touched = () if isinstance(step, Assert) else (step.buffer,)
-        if isinstance(step, Enter):
+            touched = (step.buffer,) if isinstance(step, Bind | Enter) else ()
+        if isinstance(step, Opening):
             entered.append(number)
         elif isinstance(step, Leave):
             start = entered.pop()

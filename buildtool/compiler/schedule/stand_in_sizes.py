@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
-from buildtool.compiler.ir.program import Assert, Point, Program
+from buildtool.compiler.ir.kernel import Kernel
+from buildtool.compiler.ir.program import Assert, Launch, Point, Program
 
 _LARGEST = 1 << 16
+
+
+def sizes_by_kernel(program: Program, point: Point) -> dict[Kernel, Point]:
+    """A kernel that never runs at the point takes sizes at which it does, since its accesses could stray there."""
+    sizes = dict(point)
+    graphs = [graph for entry in program.entries for graph in entry.graphs]
+    found: dict[Kernel, Point] = {}
+    for when, steps in sorted(graphs, key=lambda graph: graph[0].holds.at(sizes) if graph[0] else 1):
+        own = sizes | dict(when.example if when and not when.holds.at(sizes) else ())
+        kernels = (step.kernel for step in steps if isinstance(step, Launch))
+        found |= dict.fromkeys(kernels, with_sizes_from_data(program, tuple(own.items())))
+    return found
 
 
 def with_sizes_from_data(program: Program, point: Point) -> Point:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping, Sequence
 
 from buildtool.compiler.backends.interface import Backend, Variant
 from buildtool.compiler.ir.index import product
 from buildtool.compiler.ir.kernel import Kernel
-from buildtool.compiler.ir.program import Choice, Configuration, Program, RowBuckets, Tuning
+from buildtool.compiler.ir.program import Choice, Configuration, Point, Program, RowBuckets, Tuning
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load
 from buildtool.compiler.options import BuildEnvironment, TuneOptions
@@ -17,15 +18,21 @@ from buildtool.compiler.tuning.trials import Trial
 from buildtool.errors import CompileError
 
 
-def tune(program: Program, backend: Backend, options: TuneOptions, build_env: BuildEnvironment) -> Tuning:
-    points = options.points or (tuple((dim.name, dim.high) for dim in program.dims),)
+def tune(
+    program: Program,
+    backend: Backend,
+    options: TuneOptions,
+    at_points: Sequence[Mapping[Kernel, Point]],
+    build_env: BuildEnvironment,
+) -> Tuning:
+    """`at_points` has, for each tuning point, the sizes that stand for it in each kernel."""
     trials: dict[tuple[object, ...], Trial] = {}
     wanted: dict[str, list[Trial]] = {}
     proposer = Proposer(backend, options.search, build_env.warn)
     for kernel, name in program.kernel_names.items():
         used = {symbol.name for symbol in kernel.symbols}
-        for point in points:
-            sizes = {dim: size for dim, size in point if dim in used}
+        for point in at_points:
+            sizes = {dim: size for dim, size in point[kernel] if dim in used}
             if (key := (kernel, *sizes.items())) not in trials:
                 trials[key] = Trial(kernel, name, sizes, proposer.candidates(kernel, sizes), build_env.warn)
             wanted.setdefault(kernel.digest, []).append(trials[key])
@@ -48,7 +55,7 @@ def tune(program: Program, backend: Backend, options: TuneOptions, build_env: Bu
     choices = tuple(
         Choice(digest, tuple(best[trial] for trial in each), buckets.get(digest, ())) for digest, each in wanted.items()
     )
-    return Tuning(tuple(points), choices, options.measure)
+    return Tuning(options.points, choices, options.measure)
 
 
 def _row_buckets(by_kernel: list[list[Trial]], backend: Backend, benchmarker: Benchmarker) -> dict[str, RowBuckets]:

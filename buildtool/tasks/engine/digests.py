@@ -56,6 +56,7 @@ class Digests:
         """
         before = original.stat()
         digest = self._known.get(_identity(before))
+        copy.unlink(missing_ok=True)
         if before.st_size >= _WORTH_LINKING:
             with contextlib.suppress(OSError):  # not every file system has links
                 os.link(original, copy)

@@ -80,7 +80,7 @@ def generation_sizes(dims: Sequence[Dim]) -> dict[str, Sequence[int]]:
 
 
 def _nearest(dim: Dim, size: int) -> int:
-    return max(dim.min, size - size % dim.multiple_of)
+    return max(dim.min or dim.multiple_of, size - size % dim.multiple_of)
 
 
 def _restore(job: Job, locked: LockedPackage) -> None:

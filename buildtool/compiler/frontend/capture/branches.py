@@ -1,4 +1,4 @@
-"""Checks that one traced graph is valid for the model at every size within `dims`.
+"""Checks that one traced graph is valid for the model at every size of a domain within `dims`.
 
 Every guard is evaluated at every size. Where one of the model's own branches goes the other way, that region of sizes
 is traced too, for the branches inside it. Its graph must have the same piecewise operators (clamps,
@@ -31,17 +31,15 @@ from buildtool.compiler.frontend.capture.triton_kernels import intercepted_launc
 from buildtool.compiler.frontend.eager.examples import Sizes, size_of, spelled
 from buildtool.compiler.frontend.eager.graph_running import GraphRunner
 from buildtool.compiler.frontend.eager.model import EagerModel
+from buildtool.compiler.frontend.request import EntryRequest
 from buildtool.compiler.frontend.tensors import to_numpy
 from buildtool.compiler.frontend.torch_internals import pytree, without_stack_traces
 from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError
 
-ADVICE = (
-    "One library needs one graph for every size. Narrow the dim with `min`, `max` or `multiple_of`, "
-    "or give each branch its own entry under `entries`, with its own dims."
-)
+ADVICE = "Narrow the dim with `min`, `max` or `multiple_of`, or give such sizes their own entry under `entries`."
 _MOST_REGIONS = 12
-_FIRST_SIZES = 3
+_FIRST_SIZES, _FURTHEST = 3, 17
 # Random inputs tell smooth functions apart, but these operators may act only on rare values.
 _PIECEWISE = frozenset(
     {"clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "relu", "relu6", "threshold", "hardshrink", "renorm"}
@@ -51,10 +49,40 @@ _PIECEWISE = frozenset(
 )
 
 
-def require_guards_hold(guards: Iterable[Guard], dims: Sequence[Dim]) -> None:
+class Branches(CompileError):
+    """The graph does not hold at some sizes. `condition` leaves them out, and is true at those that were traced."""
+
+    def __init__(self, message: str, condition: Any = None) -> None:
+        super().__init__(message)
+        self.condition = condition
+
+
+def is_one(entry: EntryRequest, name: str, sizes: Sizes) -> bool:
+    """Whether the dim makes an axis of size 1 or 0, which export takes for a constant."""
+    extents = (extent for tensor in entry.tensors for extent in tensor.shape if extent.dims == (name,))
+    return any(size_of(extent, sizes) <= 1 for extent in extents)
+
+
+def nearest(condition: Any, trial: Trial, dims: Sequence[Dim]) -> Sizes | None:
+    """Sizes that satisfy the condition. As many dims as possible keep the trial's size, and few are 1."""
+    if (found := next(sizes_where(condition, dims), None)) is None:
+        return None
+    sizes = trial.sizes | found
+    for dim in (dim for dim in dims if dim.name in found):
+        larger = (
+            range(sizes[dim.name], dim.max + 1, dim.multiple_of)[1:_FURTHEST]
+            if is_one(trial.entry, dim.name, sizes)
+            else ()
+        )
+        choices = (sizes | {dim.name: size} for size in (trial.sizes[dim.name], *larger))
+        sizes = next((each for each in choices if holds_at(condition, each)), sizes)
+    return sizes
+
+
+def require_guards_hold(guards: Iterable[Guard], dims: Sequence[Dim], domain: Any = sympy.true) -> None:
     for guard in guards:
         try:
-            failure = next(sizes_where(guard.failure, dims), None)
+            failure = next(_within(guard.failure, domain, dims), None)
         except Undecided:
             raise _undecided(guard) from None
         if failure is not None:
@@ -75,31 +103,56 @@ class GraphCheck:
         dims: Sequence[Dim],
         others: Sequence[Trial],
         start: Callable[[], object],
+        domain: Any = sympy.true,
     ) -> None:
-        self._start = start
+        self._start, self.domain, self._agreeing = start, domain, list[Any]()
         self._eager, self._state, self._traced, self._dims, self._others = eager, state, traced, dims, others
         self._tried: dict[str, str | None] = {}
 
     def require_one_graph(self, program: ExportedProgram, recorder: GuardRecorder) -> None:
         traced = self._traced.sizes
-        require_guards_hold((guard for guard in recorder.all if not guard.excludes_single_sizes), self._dims)
+        require_guards_hold(
+            (guard for guard in recorder.all if not guard.excludes_single_sizes), self._dims, self.domain
+        )
         self._require_branches_agree(program, recorder.branches)
         # Torch itself adds `!=` guards wherever a stride happens to become contiguous, or an axis has size 1.
         for guard in (guard for guard in recorder.guards if guard.excludes_single_sizes):
             with contextlib.suppress(Undecided):
-                for failure in itertools.islice(sizes_where(guard.failure, self._dims), _FIRST_SIZES):
+                for failure in itertools.islice(_within(guard.failure, self.domain, self._dims), _FIRST_SIZES):
                     if self._difference(program, traced | failure):
                         raise _branch_error(guard, failure)
-        for sizes in self._sizes_with_a_one():
+        for ones, sizes in self._sizes_with_a_one():
             if difference := self._difference(program, sizes):
-                raise CompileError(
+                raise Branches(
                     f"the model takes another path at {spelled(sizes)} than at {spelled(traced)}: {difference}. "
-                    f"Look for a test such as `x.shape[1] > 1`, or a squeeze() without an axis.\n{ADVICE}"
+                    "Look for a test such as `x.shape[1] > 1`, or a squeeze() without an axis.",
+                    ~ones,
                 )
+
+    def narrow_domain(self, program: ExportedProgram, recorder: GuardRecorder) -> list[Branches]:
+        """Leaves out all sizes at which the graph does not hold, and gives the reasons."""
+        reasons = []
+        while True:
+            try:
+                self.require_one_graph(program, recorder)
+                return reasons
+            except Branches as reason:
+                if (narrower := self.domain & reason.condition) == self.domain:
+                    raise
+                self.domain = narrower
+                reasons.append(reason)
+
+    def checked_corners(self, program: ExportedProgram) -> list[Sizes]:
+        """The traced sizes and the domain's corners, where the graph must match eager and leave no other change."""
+        corners = [self._traced.sizes, *self._corners(self.domain, self._traced.sizes)]
+        for sizes in corners:
+            if difference := self._difference(program, sizes):
+                raise Branches(f"no graph holds for the path that the model takes at {spelled(sizes)}: {difference}")
+        return corners
 
     def cheapest_alike(self, recorder: GuardRecorder) -> Trial:
         """The smallest call that was checked and takes the traced path through the model's Python."""
-        for sizes in reversed(self._sizes_with_a_one()):
+        for _, sizes in reversed(self._sizes_with_a_one()):
             with contextlib.suppress(Undecided):
                 if all(holds_at(branch.condition, sizes) for branch in recorder.branches):
                     return Trial(self._traced.entry, sizes)
@@ -108,37 +161,28 @@ class GraphCheck:
     # ---- the model's own branches ----
 
     def _require_branches_agree(self, program: ExportedProgram, branches: Sequence[Guard]) -> None:
-        unexplored = sympy.Not(sympy.And(*(branch.condition for branch in branches)))
+        unexplored = self.domain & ~sympy.And(*(branch.condition for branch in branches)) & ~sympy.Or(*self._agreeing)
         for count in itertools.count():
             try:
-                if (sizes := self._nearest(unexplored)) is None:
+                if (sizes := nearest(unexplored, self._traced, self._dims)) is None:
                     return
                 branch = next(branch for branch in branches if not holds_at(branch.condition, sizes))
                 if count == _MOST_REGIONS:
                     raise _branch_error(branch, sizes)
-                unexplored &= ~self._require_region_agrees(program, branch, sizes)
+                self._agreeing.append(self._require_region_agrees(program, branch, sizes))
+                unexplored &= ~self._agreeing[-1]
             except Undecided:
                 raise _undecided(branches[0]) from None
-
-    def _nearest(self, condition: Any) -> Sizes | None:
-        """Sizes that satisfy the condition. As many dims as possible keep their traced size, which is not 1."""
-        if (found := next(sizes_where(condition, self._dims), None)) is None:
-            return None
-        sizes = self._traced.sizes | found
-        for name in found:
-            above_one = [sizes[name] + self._dim(name).multiple_of] if self._is_one(name, sizes) else []
-            choices = (size for size in (self._traced.sizes[name], *above_one) if size <= self._dim(name).max)
-            sizes[name] = next((size for size in choices if holds_at(condition, sizes | {name: size})), sizes[name])
-        return sizes
 
     def _require_region_agrees(self, program: ExportedProgram, branch: Guard, sizes: Sizes) -> Any:
         """Returns the condition under which the model takes the path that it takes at these sizes."""
 
         def require_same(at: Sizes, difference: str | None) -> None:
             if difference and any(self._is_one(name, at) for name in at):
-                raise CompileError(
+                raise Branches(
                     f"the model takes another path at {spelled(at)} than at {spelled(self._traced.sizes)}: "
-                    f"{difference}{branch.line}\n{ADVICE}"
+                    f"{difference}{branch.line}",
+                    branch.condition,
                 )
             if difference:
                 raise _branch_error(branch, at if at != sizes else self._mentioned(branch, at))
@@ -166,7 +210,7 @@ class GraphCheck:
         assumed = [guard.condition for guard in recorder.guards if not guard.excludes_single_sizes]
         assumed += [sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in self._dims if dim not in free]
         region = sympy.And(*assumed, *(each.condition for each in recorder.branches))
-        for corner in self._corners(region, sizes):
+        for corner in self._corners(region & self.domain, sizes):
             is_whole = not kept and self._covers(recorder, free, corner)
             if not (is_whole and make_same_calls(program, other, self._shapes(corner))):
                 require_same(corner, self._difference(program, corner))
@@ -224,19 +268,26 @@ class GraphCheck:
 
     # ---- trials ----
 
-    def _dim(self, name: str) -> Dim:
-        return next(dim for dim in self._dims if dim.name == name)
-
     def _is_one(self, name: str, sizes: Sizes) -> bool:
-        extents = (extent for tensor in self._traced.entry.tensors for extent in tensor.shape if extent.dim == name)
-        return any(size_of(extent, sizes) == 1 for extent in extents)
+        return is_one(self._traced.entry, name, sizes)
 
-    def _sizes_with_a_one(self) -> list[Sizes]:
-        """Export never considers an axis of size 1, nor a dim of just `multiple_of`, so it leaves no guard for them."""
-        traced = self._traced.sizes
-        ones = {d.name: d.min for d in self._dims if d.min == d.multiple_of or self._is_one(d.name, {d.name: d.min})}
-        trials = [traced | {name: size} for name, size in ones.items()] + [traced | ones]
-        return [trial for trial in trials if trial != traced]
+    def _sizes_with_a_one(self) -> list[tuple[Any, Sizes]]:
+        """Export never considers an axis of size 1 or 0, nor a dim of just `multiple_of`, and leaves no guard there.
+
+        Each trial comes with the condition that it stands for.
+        """
+        ones = [
+            (dim.name, size)
+            for dim in self._dims
+            for size in range(dim.min, dim.max + 1, dim.multiple_of)[:2]
+            if size == dim.multiple_of or self._is_one(dim.name, {dim.name: size})
+        ]
+        trials = []
+        for chosen in (*({name: size} for name, size in ones), dict(ones[::-1]), dict(ones)):
+            condition = sympy.And(*(sympy.Eq(symbol_of(name), size) for name, size in chosen.items()))
+            if not holds_at(condition, self._traced.sizes):
+                trials.append((condition, nearest(condition & self.domain, self._traced, self._dims)))
+        return [(condition, sizes) for condition, sizes in trials if sizes]
 
     def _difference(self, program: ExportedProgram, sizes: Sizes) -> str | None:
         """How the graph's call differs from eager's at these sizes: from fresh state, and from other states."""
@@ -294,14 +345,18 @@ class GraphCheck:
             eager.reset()
 
 
+def _within(condition: Any, domain: Any, dims: Sequence[Dim]) -> Iterator[Sizes]:
+    """Most guards never fail, which a search over their own dims alone shows sooner."""
+    return iter(()) if next(sizes_where(condition, dims), None) is None else sizes_where(condition & domain, dims)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _branch_error(guard: Guard, failure: Sizes) -> CompileError:
-    return CompileError(
-        f"the model's graph holds only where {guard}, which is false at {spelled(failure)}{guard.line}\n{ADVICE}"
-    )
+def _branch_error(guard: Guard, failure: Sizes) -> Branches:
+    message = f"the model's graph holds only where {guard}, which is false at {spelled(failure)}{guard.line}"
+    return Branches(message, guard.condition)
 
 
 def _undecided(guard: Guard) -> CompileError:

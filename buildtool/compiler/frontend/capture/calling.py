@@ -7,6 +7,8 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import types
+import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,9 @@ from buildtool.compiler.frontend.request import EntryRequest
 from buildtool.errors import CompileError
 from buildtool.messages import suggestion
 
+_NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}
+_NUMBERS |= {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
 
 class FlatEntry(torch.nn.Module):
     """One entry point as a module that takes its tensors in order and returns a tuple of tensors."""
@@ -25,7 +30,10 @@ class FlatEntry(torch.nn.Module):
         super().__init__()
         self.model = model
         self.entry = entry
-        self.positional = () if entry.function or isinstance(model, SavedProgram) else _check_arguments(model, entry)
+        has_method = not entry.function and not isinstance(model, SavedProgram)
+        self.positional = _check_arguments(model, entry) if has_method else ()
+        is_nested = has_method and any("." in tensor.name for tensor in entry.tensors)
+        self.kinds = _annotations(_function(model, entry)) if is_nested else {}
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.named_outputs(tensors).values())
@@ -39,6 +47,9 @@ class FlatEntry(torch.nn.Module):
             return name_outputs(self.model(inputs), self.entry.outputs)
         arguments = _nest(inputs)
         method = self.model if self.entry.method == "forward" else _method(self.model, self.entry.method)
+        arguments |= {
+            name: _as_annotated(arguments[name], kind) for name, kind in self.kinds.items() if name in arguments
+        }
         positional = [arguments.pop(name) for name in self.positional]
         return name_outputs(method(*positional, **arguments), self.entry.outputs)
 
@@ -51,10 +62,38 @@ def _method(model: torch.nn.Module, name: str) -> Callable[..., Any]:
     return method
 
 
+def _function(model: torch.nn.Module, entry: EntryRequest) -> Callable[..., Any]:
+    method = _method(model, entry.method)
+    return method.forward if isinstance(method, torch.nn.Module) else method  # type: ignore[no-any-return]
+
+
+def _annotations(owner: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(owner)
+    except (NameError, TypeError):  # one names what is imported only for a type checker
+        return dict(getattr(owner, "__annotations__", {}))
+
+
+def _as_annotated(value: Any, kind: Any) -> Any:
+    """A dict becomes the dataclass or the named tuple that its annotation names, at any depth."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        takes_dicts = any((typing.get_origin(each) or each) in (dict, Mapping) for each in parts)
+        return value if takes_dicts else functools.reduce(_as_annotated, parts, value)
+    if isinstance(value, list) and parts:
+        kinds = parts if origin is tuple and len(parts) == len(value) and ... not in parts else [parts[0]] * len(value)
+        return list(map(_as_annotated, value, kinds))
+    if not isinstance(value, dict):
+        return value
+    if isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")):
+        fields = _annotations(kind)
+        return kind(**{name: _as_annotated(item, fields.get(name)) for name, item in value.items()})
+    return {name: _as_annotated(item, parts[-1] if parts else None) for name, item in value.items()}
+
+
 def _check_arguments(model: torch.nn.Module, entry: EntryRequest) -> tuple[str, ...]:
     """Returns the inputs that can only be passed by position."""
-    method = _method(model, entry.method)
-    parameters = inspect.signature(method.forward if isinstance(method, torch.nn.Module) else method).parameters
+    parameters = inspect.signature(_function(model, entry)).parameters
     named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     given = [name.split(".")[0] for name in (*(tensor.name for tensor in entry.tensors), *entry.constants)]
@@ -92,12 +131,15 @@ def name_outputs(result: Any, wanted: Sequence[str] | None) -> dict[str, torch.T
     if fields is not None and isinstance(result, tuple) and wanted:
         fields = fields if all(name.split(".")[0] in fields for name in wanted) else None
     leaves = _pick(fields, wanted) if fields is not None else _name_in_order(result, wanted)
+    leaves = [(name, torch.full((), x, dtype=_NUMBERS[type(x)]) if type(x) in _NUMBERS else x) for name, x in leaves]
     for name, value in leaves:
         if not isinstance(value, torch.Tensor):
             raise CompileError(
                 f"output '{name}' is a {type(value).__name__}, not a tensor; return a tensor, or pick others "
                 "with 'outputs'"
             )
+        if value.is_complex():
+            raise CompileError(f"output '{name}' is complex, which the C API lacks; return torch.view_as_real of it")
     if not leaves:
         raise CompileError("the model returns no tensor")
     if len(dict(leaves)) < len(leaves):

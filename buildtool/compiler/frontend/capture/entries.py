@@ -1,28 +1,52 @@
-"""Exports each entry point as one graph that is valid at every size and after any calls."""
+"""Exports each entry point as graphs that are valid after any calls, and between them at every size."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 
 from buildtool.compiler.frontend.blame import summary
-from buildtool.compiler.frontend.capture.branches import ADVICE, GraphCheck, require_guards_hold
+from buildtool.compiler.frontend.capture.branches import (
+    ADVICE,
+    Branches,
+    GraphCheck,
+    is_one,
+    nearest,
+    require_guards_hold,
+)
 from buildtool.compiler.frontend.capture.discovery import discover_state
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
 from buildtool.compiler.frontend.capture.rewrites import rewritten
+from buildtool.compiler.frontend.capture.size_search import Undecided, symbol_of
 from buildtool.compiler.frontend.capture.state import State
-from buildtool.compiler.frontend.capture.tracing import attributes_of, declared_shapes, trace
+from buildtool.compiler.frontend.capture.tracing import (
+    DynamicShapes,
+    attributes_of,
+    declared_shapes,
+    free_shapes,
+    trace,
+)
 from buildtool.compiler.frontend.capture.trials import Trial, observe
 from buildtool.compiler.frontend.capture.widening import mark_widened
-from buildtool.compiler.frontend.eager.examples import dims_of, small_sizes
-from buildtool.compiler.frontend.eager.model import EagerModel, trained_parameters
+from buildtool.compiler.frontend.eager.examples import Sizes, dims_of, small_sizes, spelled
+from buildtool.compiler.frontend.eager.model import EagerModel, differentiated
 from buildtool.compiler.frontend.loading.saved_program import SavedProgram
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
-from buildtool.compiler.frontend.translation.translate import ExportedEntry
+from buildtool.compiler.frontend.torch_internals import size_oblivious
+from buildtool.compiler.frontend.translation.translate import ExportedEntry, SizeRegion
+from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError, Error
 from buildtool.messages import suggestion
+
+MOST_GRAPHS = 8
+_DATA_ADVICE = "\nA graph cannot follow Python's branches on a tensor's values; use torch.where or torch.cond."
 
 
 def exported_entries(
@@ -33,54 +57,146 @@ def exported_entries(
     state = discover_state(model, request)
     eager = EagerModel(model, request.entries)
     entries: list[ExportedEntry] = []
-    for entry in request.entries:
-        progress(f"tracing {entry.name}", len(entries), len(request.entries))
-        entries.append(rewritten(_capture(eager, state, entry, request), request.rewrites))
+    for number, entry in enumerate(request.entries):
+        progress(f"tracing {entry.name}", number, len(request.entries))
+        entries += (rewritten(each, request.rewrites) for each in _Capture(eager, state, entry, request).graphs())
     if (loss := request.entries[0].loss) and not any(entry.loss for entry in entries):
         outputs = dict.fromkeys(name for entry in entries for name in entry.outputs)
         raise CompileError(f"gradients.loss: there is no output '{loss}'; {suggestion(loss, outputs, 'outputs')}")
     return entries
 
 
-def _capture(eager: EagerModel, state: State, entry: EntryRequest, request: ExportRequest) -> ExportedEntry:
-    dims, outputs = dims_of(entry, request.dims), state.outputs[entry.name]
-    traced, loss = Trial(entry, small_sizes(dims)), entry.loss if entry.loss in outputs else None
-    others = [Trial(each, small_sizes(dims_of(each, request.dims)), 1) for each in request.entries]
+class _Capture:
+    def __init__(self, eager: EagerModel, state: State, entry: EntryRequest, request: ExportRequest) -> None:
+        self._eager, self._state, self._entry, self._request = eager, state, entry, request
+        self._dims, self._outputs = dims_of(entry, request.dims), state.outputs[entry.name]
+        self._first, self._loss = (
+            Trial(entry, small_sizes(self._dims)),
+            entry.loss if entry.loss in self._outputs else None,
+        )
+        self._others = [Trial(each, small_sizes(dims_of(each, request.dims)), 1) for each in request.entries]
 
-    def checked(start: Callable[[], object]) -> tuple[ExportedProgram, Trial]:
-        recorder = GuardRecorder(entry.tensors)
+    def graphs(self) -> list[ExportedEntry]:
+        # A table cached by our first call may fit only that call's sizes, so also try tracing the code that makes it.
+        starts = [self._eager.reset, *[self._state.clear_caches] * (self._state.before_caching is not None)]
+        refusals = []
+        for start in starts:
+            try:
+                return [self._one_graph(start)]
+            except CompileError as refusal:
+                refusals.append(refusal)
+        if not isinstance(reason := refusals[0], Branches):
+            raise reason
+        try:
+            if self._entry.function:  # generation's steps have one graph each
+                raise reason
+            return self._by_region(starts[-1])
+        except Branches as refusal:
+            line = "" if "\n  at " in str(refusal) else "".join(str(reason).partition("\n  at ")[1:])
+            raise CompileError(f"{refusal}{line}\n{ADVICE}") from None
+
+    def _one_graph(self, start: Callable[[], object]) -> ExportedEntry:
+        recorder = GuardRecorder(self._entry.tensors)
+        try:
+            program = self._traced(self._first, declared_shapes(self._entry, self._dims), recorder, start)
+        except _NotExported as failure:
+            require_guards_hold(recorder.all, self._dims)
+            raise (Branches if "Constraints violated" in str(failure) else CompileError)(str(failure)) from None
+        check = GraphCheck(self._eager, self._state, self._first, self._dims, self._others, start)
+        check.require_one_graph(program, recorder)
+        return self._exported(program, check.cheapest_alike(recorder))
+
+    def _by_region(self, start: Callable[[], object]) -> list[ExportedEntry]:
+        """Traces at sizes that no graph covers yet, until there are none."""
+        graphs, reasons, uncovered = list[ExportedEntry](), list[Branches](), sympy.true
+        while sizes := self._uncovered_sizes(uncovered):
+            if graphs and self._request.rewrites:
+                raise Branches(f"passes.add needs one graph for every size, and {reasons[0]}")
+            if len(graphs) == MOST_GRAPHS or self._fixes_a_long_dim(graphs):
+                raise Branches(
+                    f"{self._entry.method}() would need over {MOST_GRAPHS} graphs for its sizes: {reasons[-1]}"
+                )
+            trial, ones = Trial(self._entry, sizes), [dim for dim in self._dims if is_one(self._entry, dim.name, sizes)]
+            program, recorder = self._traced_freely(trial, [dim for dim in self._dims if dim not in ones], start)
+            domain = sympy.And(uncovered, *(sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in ones))
+            check = GraphCheck(self._eager, self._state, trial, self._dims, self._others, start, domain)
+            reasons += check.narrow_domain(program, recorder)
+            fixed = {name: size for name, size in sizes.items() if self._is_fixed(check.domain, name, size)}
+            region = SizeRegion(check.domain, tuple(check.checked_corners(program)), fixed)
+            graphs.append(replace(self._exported(program, check.cheapest_alike(recorder)), region=region))
+            if _result_types(program) != _result_types(graphs[0].program):
+                raise Branches(
+                    f"the model's outputs have another number, rank or dtype at {spelled(sizes)} than at "
+                    f"{spelled(self._first.sizes)}. Look for a squeeze() without an axis."
+                )
+            uncovered &= ~check.domain
+        return graphs if len(graphs) > 1 else [replace(graphs[0], region=None)]
+
+    def _uncovered_sizes(self, uncovered: Any) -> Sizes | None:
+        try:
+            return nearest(uncovered, self._first, self._dims)
+        except Undecided:
+            raise Branches(
+                "the model branches on its sizes, and 'dims' allows too many to tell which go where"
+            ) from None
+
+    def _is_fixed(self, domain: Any, name: str, size: int) -> bool:
+        return self._uncovered_sizes(domain & sympy.Ne(symbol_of(name), size)) is None
+
+    def _fixes_a_long_dim(self, graphs: list[ExportedEntry]) -> bool:
+        """As a Python loop over it does. Tracing it further would only take time."""
+        regions = [each.region for each in graphs if each.region]
+        long = (dim.name for dim in self._dims if dim.max - dim.min >= MOST_GRAPHS * dim.multiple_of)
+        return len(regions) > 3 and any(all(name in each.fixed for each in regions) for name in long)
+
+    def _traced_freely(
+        self, trial: Trial, free: list[Dim], start: Callable[[], object]
+    ) -> tuple[ExportedProgram, GuardRecorder]:
+        """First without most of torch's own guards, whose place its operators then fill with `min` and `max`."""
+        shapes = free_shapes(self._entry, free)
+        with contextlib.suppress(_NotExported), size_oblivious():
+            return self._traced(trial, shapes, recorder := GuardRecorder(self._entry.tensors), start), recorder
+        try:
+            return self._traced(trial, shapes, recorder := GuardRecorder(self._entry.tensors), start), recorder
+        except _NotExported as failure:
+            raise Branches(f"at {spelled(trial.sizes)}, {failure}") from None
+
+    def _traced(
+        self, trial: Trial, shapes: DynamicShapes, recorder: GuardRecorder, start: Callable[[], object]
+    ) -> ExportedProgram:
         try:
             start()
-            program = trace(state, traced, declared_shapes(entry, dims), recorder, bool(loss))
+            return trace(self._state, trial, shapes, recorder, bool(self._loss))
         except Error:
             raise
         except Exception as error:
-            require_guards_hold(recorder.all, dims)
-            raise CompileError(f"cannot export {entry.method}(): {summary(error)}{_advice_for(error)}") from None
+            advice = _DATA_ADVICE * ("DataDependent" in type(error).__name__)
+            raise _NotExported(f"cannot export {self._entry.method}(): {summary(error)}{advice}") from None
         finally:
+            self._eager.reset()
+
+    def _exported(self, program: ExportedProgram, cheapest: Trial) -> ExportedEntry:
+        eager, entry = self._eager, self._entry
+        if not isinstance(eager.model, SavedProgram):  # a .pt2 file has no Python to run with 16-bit dtypes
+            mark_widened(program.graph_module, lambda: (eager.reset(), observe(eager, State(eager.model), cheapest)))
             eager.reset()
-        check = GraphCheck(eager, state, traced, dims, others, start)
-        check.require_one_graph(program, recorder)
-        return program, check.cheapest_alike(recorder)
-
-    try:
-        program, cheapest = checked(eager.reset)
-    except CompileError as refusal:
-        # A table cached by our first call may fit only that call's sizes, so try tracing the code that makes it.
-        if state.before_caching is None:
-            raise
-        try:
-            program, cheapest = checked(state.clear_caches)
-        except CompileError:
-            raise refusal from None
-    if not isinstance(eager.model, SavedProgram):  # a .pt2 file has no Python to run with 16-bit dtypes
-        mark_widened(program.graph_module, lambda: (eager.reset(), observe(eager, State(eager.model), cheapest)))
-        eager.reset()
-    trained = trained_parameters(eager.model)
-    return ExportedEntry(entry.name, program, entry.tensors, outputs, loss, trained, attributes=attributes_of(state))
+        trained, attributes = (
+            differentiated(eager.model, entry, {tensor.name: tensor.name for tensor in entry.tensors}),
+            attributes_of(self._state),
+        )
+        return ExportedEntry(
+            entry.name, program, entry.tensors, self._outputs, self._loss, trained, attributes=attributes
+        )
 
 
-def _advice_for(error: Exception) -> str:
-    if "DataDependent" in type(error).__name__:
-        return "\nA graph cannot follow Python's branches on a tensor's values; use torch.where or torch.cond."
-    return f"\n{ADVICE}" if "Constraints violated" in str(error) else ""
+class _NotExported(Exception):
+    pass
+
+
+def _result_types(program: ExportedProgram) -> list[tuple[int, torch.dtype]]:
+    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    return [
+        (node.meta["val"].dim(), node.meta["val"].dtype)
+        for spec, node in results
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]

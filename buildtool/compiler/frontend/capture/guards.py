@@ -46,7 +46,7 @@ class Guard:
 
 
 def size_of_extent(extent: Extent) -> Any:
-    return sympy.Integer(extent.offset) + (extent.scale * symbol_of(extent.dim) if extent.dim else 0)
+    return sympy.sympify(extent.at({name: symbol_of(name) for name in extent.dims}))
 
 
 class GuardRecorder:

@@ -58,7 +58,7 @@ def symbol_of(dim: str) -> Any:
 
 
 def holds_at(condition: Any, sizes: Sizes) -> bool:
-    return bool(_evaluate(condition, {symbol_of(name): np.int64(size) for name, size in sizes.items()}))
+    return bool(evaluate(condition, {symbol_of(name): np.int64(size) for name, size in sizes.items()}))
 
 
 def sizes_where(condition: Any, dims: Sequence[Dim], descending: str | None = None) -> Iterator[Sizes]:
@@ -78,7 +78,7 @@ def sizes_where(condition: Any, dims: Sequence[Dim], descending: str | None = No
         box = pending.pop()
         if math.prod(map(len, box)) <= _BOX:
             grids = np.meshgrid(*(np.arange(r.start, r.stop, r.step) for r in box), indexing="ij", sparse=True)
-            holds = _evaluate(condition, dict(zip(symbols, grids, strict=True)))
+            holds = evaluate(condition, dict(zip(symbols, grids, strict=True)))
             for point in np.argwhere(np.broadcast_to(holds, tuple(map(len, box)))):
                 yield {dim.name: sizes[at] for dim, sizes, at in zip(involved, box, point, strict=True)}
         elif may_hold(condition, {s: (min(r[0], r[-1]), max(r[0], r[-1])) for s, r in zip(symbols, box, strict=True)}):
@@ -88,7 +88,7 @@ def sizes_where(condition: Any, dims: Sequence[Dim], descending: str | None = No
     raise Undecided
 
 
-def _evaluate(expression: Any, values: dict[Any, Any]) -> Any:
+def evaluate(expression: Any, values: dict[Any, Any]) -> Any:
     if expression.is_Symbol:
         return values[expression]
     if expression in (sympy.true, sympy.false):
@@ -97,10 +97,10 @@ def _evaluate(expression: Any, values: dict[Any, Any]) -> Any:
         return np.int64(int(expression)) if expression.is_Integer else np.float64(float(expression))
     kind = type(expression).__name__
     if kind == "Piecewise":
-        choices, conditions = zip(*([_evaluate(part, values) for part in p.args] for p in expression.args), strict=True)
+        choices, conditions = zip(*([evaluate(part, values) for part in p.args] for p in expression.args), strict=True)
         return np.select(conditions, choices)
     if kind not in _FOLDS and kind not in _FUNCTIONS:
         raise Undecided
-    arguments = [_evaluate(argument, values) for argument in expression.args]
+    arguments = [evaluate(argument, values) for argument in expression.args]
     with np.errstate(all="ignore"):
         return functools.reduce(_FOLDS[kind], arguments) if kind in _FOLDS else _FUNCTIONS[kind](*arguments)

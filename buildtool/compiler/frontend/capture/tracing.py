@@ -15,6 +15,7 @@ from buildtool.compiler.frontend.blame import blamed_on_model, is_models_file
 from buildtool.compiler.frontend.capture.calling import FlatEntry
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
 from buildtool.compiler.frontend.capture.snapshots import same_type
+from buildtool.compiler.frontend.capture.stand_ins import stand_ins
 from buildtool.compiler.frontend.capture.state import State
 from buildtool.compiler.frontend.capture.trials import Trial
 from buildtool.compiler.frontend.capture.triton_kernels import intercepted_launches
@@ -65,8 +66,10 @@ class _TracedEntry(FlatEntry):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self.recorder.recording(tensors), self.state.traced(getattr(self, ATTRIBUTES)), _traceable_data():
+            with stand_ins(bool(self.entry.loss)):
+                results = super().forward(*tensors)
             # An output may be a buffer that is about to take its new value. A clone costs nothing once compiled.
-            outputs = tuple(output.clone() for output in super().forward(*tensors))
+            outputs = tuple(output.clone() for output in results)
         self.after()
         return outputs
 
@@ -97,13 +100,15 @@ def declared_shapes(entry: EntryRequest, dims: Sequence[Dim]) -> DynamicShapes:
 
     def symbolic(extent: Extent) -> Any:
         assert extent.dim is not None
+        if extent.factors:
+            return torch.export.Dim.AUTO
         root, step = roots[extent.dim]
         scaled = root if extent.scale * step == 1 else extent.scale * step * root
         return scaled + extent.offset if extent.offset else scaled
 
     with blamed_on_model("cannot export with these dims"):
         return tuple(
-            {axis: symbolic(extent) for axis, extent in enumerate(tensor.shape) if extent.dim in roots}
+            {axis: symbolic(extent) for axis, extent in enumerate(tensor.shape) if roots.keys() & extent.dims}
             for tensor in entry.tensors
         )
 
@@ -112,6 +117,6 @@ def free_shapes(entry: EntryRequest, dims: Sequence[Dim]) -> DynamicShapes:
     """Marks these dims `Dim.AUTO`, so that the trace may add any guard on them."""
     names = {dim.name for dim in dims if dim.min < dim.max}
     return tuple(
-        {axis: torch.export.Dim.AUTO for axis, extent in enumerate(tensor.shape) if extent.dim in names}
+        {axis: torch.export.Dim.AUTO for axis, extent in enumerate(tensor.shape) if names & {*extent.dims}}
         for tensor in entry.tensors
     )

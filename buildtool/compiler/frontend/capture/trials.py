@@ -11,10 +11,10 @@ import torch
 
 from buildtool.compiler.frontend.blame import blamed_on_model
 from buildtool.compiler.frontend.capture.state import State
-from buildtool.compiler.frontend.eager.examples import Sizes, generated_inputs, spelled
+from buildtool.compiler.frontend.eager.examples import Sizes, example_inputs, spelled
 from buildtool.compiler.frontend.eager.model import EagerModel
 from buildtool.compiler.frontend.request import EntryRequest
-from buildtool.compiler.frontend.tensors import to_numpy, to_torch
+from buildtool.compiler.frontend.tensors import to_numpy
 
 _POOLED, _ELEMENTWISE = 1e-4, 1e-2  # what rounding may explain, relative to the values' magnitude
 _SENTINEL = 9e3  # masks use numbers from -1e4 down, which must not set the scale for the rest
@@ -27,8 +27,7 @@ class Trial:
     seed: int = 0
 
     def inputs(self) -> dict[str, torch.Tensor]:
-        generated = generated_inputs(self.entry, self.sizes, self.seed)
-        return {name: to_torch(item.tensor()) for name, item in generated.items()}
+        return example_inputs(self.entry, self.sizes, self.seed)
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,9 @@ Run = Callable[[Mapping[str, torch.Tensor]], Mapping[str, np.ndarray]]
 def observe(eager: EagerModel, state: State, trial: Trial, run: Run | None = None) -> Outcome:
     """Makes the call in the model's current state. Every call draws the same random numbers from torch."""
     inputs = trial.inputs()
-    blame = f"the model fails in eager at {spelled(trial.sizes)} (check 'dims' and the inputs' 'range')"
+    blame = (
+        f"the model fails in eager at {spelled(trial.sizes)} (check 'dims' and the inputs' 'range', or give 'examples')"
+    )
     with torch.random.fork_rng(devices=()):
         if run:
             outputs = run(inputs)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from buildtool.compiler.frontend.blame import blamed_on_model
 from buildtool.compiler.frontend.eager.cases import Progress
-from buildtool.compiler.frontend.eager.examples import dims_of, generated_inputs, odd_sizes
+from buildtool.compiler.frontend.eager.examples import dims_of, example_inputs, odd_sizes
 from buildtool.compiler.frontend.eager.matmuls import LayerInputs
 from buildtool.compiler.frontend.eager.model import EagerModel
 from buildtool.compiler.frontend.loading.user_code import user_function
@@ -109,8 +109,7 @@ def _calls(
         yield "its own text", SampledText(eager.model, generation, 0).log_probabilities
         return
     for entry, seed in ((entry, seed) for entry in request.entries for seed in range(2)):
-        drawn = generated_inputs(entry, odd_sizes(dims_of(entry, request.dims), (3, 37, 11, 5)), seed)
-        inputs = {name: to_torch(item.tensor()) for name, item in drawn.items()}
+        inputs = example_inputs(entry, odd_sizes(dims_of(entry, request.dims), (3, 37, 11, 5)), seed)
         yield "generated inputs", partial(eager.run, entry.name, inputs, False)
 
 

@@ -42,10 +42,13 @@ Progress = Callable[[str, int, int], None]
 Written = Mapping[str, Sequence[str]]  # by entry, the inputs that it writes
 
 
-def reference_cases(model: EagerModel, request: ExportRequest, written: Written, progress: Progress) -> list[Case]:
+def reference_cases(
+    model: EagerModel, request: ExportRequest, written: Written, regions: Mapping[str, list[Sizes]], progress: Progress
+) -> list[Case]:
+    """`regions` gives, for an entry with several graphs, sizes that reach each of them."""
     planned: list[Case] = []
     for entry in request.entries:
-        for sizes in _sizes_to_check(dims_of(entry, request.dims)):
+        for sizes in _sizes_to_check(dims_of(entry, request.dims), regions[entry.name]):
             planned.append(generated_case(entry, sizes, len(planned)))
     planned += [case for path in request.samples for case in _sample_cases(path, request)]
 
@@ -64,7 +67,7 @@ def reference_cases(model: EagerModel, request: ExportRequest, written: Written,
             cases.append(with_results(model, generated_case(entry, sizes, len(cases)), written, values))
             model.reset()
     if has_state:
-        chain = _chain(request, len(cases))
+        chain = _chain(request, regions, len(cases))
         cases += with_eager_results(model, chain, written, STORED_VALUES // (2 * len(chain)), progress)[0]
     return cases
 
@@ -91,7 +94,9 @@ def run_case(
 
 def with_results(model: EagerModel, case: Case, written: Written, values: int) -> Case:
     """`values` is about how many numbers the case may store."""
-    with blamed_on_model(f"the model fails in eager at {spelled(case.sizes)} (check 'dims' and the inputs' 'range')"):
+    with blamed_on_model(
+        f"the model fails in eager at {spelled(case.sizes)} (check 'dims' and the inputs' 'range', or give 'examples')"
+    ):
         results = run_case(model, case, written[case.entry])
     count = min(_MOST_SUMS, max(FEWEST_SUMS, values // len(results)))
     return replace(case, outputs={name: expected_from(result, count) for name, result in results.items()})
@@ -135,11 +140,14 @@ def chosen_case(request: ExportRequest, chosen: Sizes, file: Path | None) -> Cas
     return generated_case(entry, small_sizes([*dims.values()]) | chosen, 0)
 
 
-def _sizes_to_check(dims: Sequence[Dim]) -> list[Sizes]:
+def _sizes_to_check(dims: Sequence[Dim], others: list[Sizes]) -> list[Sizes]:
     """The minimum, an odd size, and each dim at its maximum with the others small."""
     # The first dim is nearly always the batch, where a size adds cost and little else.
     choices = [smallest_sizes(dims), odd_sizes(dims, (3, 37, 11, 5))]
-    choices += [with_others_small(dims, {dim.name: dim.max}) for dim in dims]
+    choices += [with_others_small(dims, {dim.name: dim.max}) for dim in dims] + others
+    choices += [
+        with_others_small(dims, {dim.name: size}) for dim in dims if not dim.min for size in (0, dim.multiple_of)
+    ]
     return [sizes for position, sizes in enumerate(choices) if sizes not in choices[:position]]
 
 
@@ -147,7 +155,7 @@ def _fewest_values(cases: Sequence[Case]) -> int:
     return min(sum(math.prod(case.outputs[name].shape) for case in cases) for name in cases[0].outputs)
 
 
-def _chain(request: ExportRequest, seed: int) -> list[Case]:
+def _chain(request: ExportRequest, regions: Mapping[str, list[Sizes]], seed: int) -> list[Case]:
     """A series of calls without a reset, which is the only way to check that state is written correctly.
 
     Each entry runs twice in a row, and with each of its dims at the minimum. Every entry then reads what those wrote.
@@ -159,6 +167,7 @@ def _chain(request: ExportRequest, seed: int) -> list[Case]:
         others = [call for call in everyone if call[0] is not entry]
         least = [smallest_sizes(dims[entry.name]), *(small | {dim.name: dim.min} for dim in dims[entry.name])]
         calls += [(entry, small)] * (1 if calls[-1] == (entry, small) else 2)
+        least += regions[entry.name]
         for number, sizes in enumerate(least):
             if sizes != small and sizes not in least[:number]:
                 calls += [(entry, sizes), *others, (entry, small)]
@@ -195,9 +204,11 @@ def _sizes_of_sample(entry: EntryRequest, dims: Sequence[Dim], tensors: dict[str
         dtype, shape = tensors[spec.name].dtype, tensors[spec.name].array.shape
         if dtype != spec.dtype or len(shape) != len(spec.shape):
             raise Error(f"'{spec.name}' is {dtype} of rank {len(shape)}, not {spec.dtype} of rank {len(spec.shape)}")
-        for axis, (extent, size) in enumerate(zip(spec.shape, shape, strict=True)):
-            if extent.dim:
+        for extent, size in zip(spec.shape, shape, strict=True):
+            if extent.dim and not extent.factors:
                 sizes.setdefault(extent.dim, (size - extent.offset) // extent.scale)
+    for spec in entry.tensors:
+        for axis, (extent, size) in enumerate(zip(spec.shape, tensors[spec.name].array.shape, strict=True)):
             if size != size_of(extent, sizes):
                 raise Error(f"axis {axis} of '{spec.name}' has size {size}, not {size_of(extent, sizes)}")
     for dim in dims_of(entry, dims):

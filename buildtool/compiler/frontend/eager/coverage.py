@@ -20,9 +20,9 @@ from buildtool.compiler.frontend.eager.examples import (
     with_others_small,
 )
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
-from buildtool.compiler.ir.index import total
-from buildtool.compiler.ir.kernel import Gemm
-from buildtool.compiler.ir.program import Configuration, EntryPoint, Program, Tuning, bucketed_rows
+from buildtool.compiler.ir.index import ONE, Index, total
+from buildtool.compiler.ir.kernel import Gemm, Kernel
+from buildtool.compiler.ir.program import Configuration, EntryPoint, Launch, Program, Tuning, bucketed_rows
 from buildtool.compiler.ir.ranges import largest
 from buildtool.compiler.options import Dim, VerifyEffort
 from buildtool.formats.generation import DECODE, ENCODE, ENCODER_TOKENS, LOGITS, POOL_DIMS, PREFILL, SEQUENCES, TOKENS
@@ -80,8 +80,8 @@ def planned_cases(
 
     def add(entry: _EntryPlanner, sizes: Sizes, padding: Padding = "", continues: bool = False) -> Case:
         case = generated_case(entry.request, sizes, next(seeds))
-        inputs = {name: _padded(item, padding) for name, item in case.inputs.items() if isinstance(item, Generated)}
-        plan.cases.append(replace(case, inputs=dict(inputs), continues=continues))
+        inputs = {name: _padded(x, padding) if isinstance(x, Generated) else x for name, x in case.inputs.items()}
+        plan.cases.append(replace(case, inputs=inputs, continues=continues))
         return plan.cases[-1]
 
     for entry in entries.values():
@@ -131,17 +131,19 @@ class _EntryPlanner:
     ) -> None:
         self.request, self.dims, self._tuning, self._effort = request, dims, tuning, effort
         self.sizes: list[Sizes] = []  # of its cases so far
-        self._kernels = list(dict.fromkeys(launch.kernel for launch in entry.launches))
-
-        buffer, launches = entry.buffer, entry.launches
+        buffer, costs = entry.buffer, list[Index]()
+        self._kernels: dict[Index, list[Kernel]] = {}  # by whether their graph runs
+        for when, steps in entry.graphs:
+            runs, launches = when.holds if when else ONE, [step for step in steps if isinstance(step, Launch)]
+            self._kernels[runs] = list(dict.fromkeys(launch.kernel for launch in launches))
+            # A weight's cost is in its matmul's operations, and a lookup reads little of its table.
+            used = (buffer[name] for launch in launches for name in launch.arguments)
+            moved = total(_BYTE * each.bytes for each in used if each.role != "weight")
+            costs.append(runs * (total(launch.kernel.body.flops for launch in launches) + moved))
         inputs, outputs = ([buffer[port.buffer] for port in ports] for ports in (entry.inputs, entry.outputs))
-        costs = [launch.kernel.body.flops for launch in launches]
-        # A weight's cost is in its matmul's operations, and a lookup reads little of its table.
-        used = (buffer[name] for launch in launches for name in launch.arguments)
-        costs += [_BYTE * each.bytes for each in used if each.role != "weight"]
         costs += [_INPUT * each.elements for each in inputs] + [_OUTPUT * each.elements for each in outputs]
         self._work, self._overhead = largest(total(costs), entry.limits), _CALL + _LAUNCH * len(launches)
-        self._held = [[largest(buffer[name].bytes, entry.limits) for name in slot] for slot in entry.slots]
+        self._held = [[entry.most_bytes(name) for name in slot] for slot in entry.slots]
         self._held += [[largest(each.bytes, entry.limits)] for each in (*inputs, *outputs)]
 
     def work(self, sizes: Sizes) -> float:
@@ -182,7 +184,7 @@ class _EntryPlanner:
             return math.prod(max(pair) / min(pair) for pair in pairs)
 
         point = min(range(len(self._tuning.points)), key=distance)
-        for kernel in self._kernels:
+        for kernel in (each for runs, kernels in self._kernels.items() if runs.at(sizes) for each in kernels):
             choice, body = self._tuning.by_kernel[kernel.digest], kernel.body
             if not choice.row_buckets:
                 yield kernel.digest, choice.configurations[point]
@@ -251,7 +253,8 @@ class _EntryPlanner:
             if found := next((sizes for sizes, share in choices if affords(sizes, share)), None):
                 yield spend(found)
 
-        has_mask = any(item.may_be_mask for item in generated_case(self.request, small, 0).inputs.values())  # type: ignore[union-attr]
+        inputs = generated_case(self.request, small, 0).inputs.values()
+        has_mask = any(isinstance(item, Generated) and item.may_be_mask for item in inputs)
         for _ in range(max(self._effort.fresh_inputs, len(_PADDINGS) * has_mask)):
             if affords(small):
                 yield spend(small)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 
 from buildtool.compiler.frontend.blame import blamed_on_model
 from buildtool.compiler.frontend.capture.entries import exported_entries
+from buildtool.compiler.frontend.capture.size_search import holds_at
 from buildtool.compiler.frontend.eager.mixed_precision import Rounding
 from buildtool.compiler.frontend.eager.model import EagerModel
 from buildtool.compiler.frontend.eager.ties import StableOrder
@@ -24,8 +25,8 @@ from buildtool.compiler.frontend.torch_internals import without_dispatch_modes
 from buildtool.compiler.frontend.translation.normalise import normalise
 from buildtool.compiler.ir import serialise
 from buildtool.compiler.precision import Precision
-from buildtool.formats.tensor_files import StoredTensor, write_tensors
-from buildtool.reference import relative_error
+from buildtool.formats.tensor_files import write_tensors
+from buildtool.reference import Case, relative_error
 
 # Looser than the gate, since one case of one small tensor is a noisy sample.
 _FLOOR, _TIMES_EAGER = 1e-3, 5
@@ -35,13 +36,18 @@ def export_intermediates(
     model: torch.nn.Module,
     request: ExportRequest,
     entry: EntryRequest,
-    inputs: Mapping[str, StoredTensor],
+    case: Case,
     precision: Precision,
     folder: Path,
     progress: Callable[[str, int, int], None],
 ) -> dict[str, float]:
     """Writes graph.json, weights.safetensors and eager.npz. Returns the error to allow in each value."""
-    exported = [replace(each, program=normalise(each.program)) for each in exported_entries(model, request, progress)]
+    exported = [
+        replace(each, program=normalise(each.program))
+        for each in exported_entries(model, request, progress)
+        if each.name != entry.name or not each.region or holds_at(each.region.condition, case.sizes)
+    ]
+    inputs = case.tensors()
     graph, weights = translated(model, exported, request, watch=True)
     (folder / "graph.json").write_text(serialise.dumps(graph), encoding="utf-8")
     write_weights(folder / "weights.safetensors", graph, weights)
@@ -52,6 +58,7 @@ def export_intermediates(
 
         def observe(node: torch.fx.Node, result: Any) -> None:
             if isinstance(result, torch.Tensor):
+                result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result.resolve_neg()
                 with without_dispatch_modes():
                     found[node.name] = to_numpy(result).copy()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,12 +50,15 @@ class EagerModel:
         """The results may share memory with the model's state, so they last only until the next call or reset."""
         flat, draws = self.entries[entry], SeededDraws(self._calls_that_drew)
         loss = flat.entry.loss if gradients else None
+        inputs = {
+            name: x.detach().requires_grad_() if loss and name in flat.entry.wrt else x for name, x in inputs.items()
+        }
         with torch.set_grad_enabled(bool(loss)), intercepted_launches(), without_fast_path():
             with draws if self._draws_as_compiled else contextlib.nullcontext(), self._around(self):
                 outputs = self._outputs(flat, [inputs[tensor.name] for tensor in flat.entry.tensors], observe)
             self._calls_that_drew += bool(draws.draws)
             if loss and loss in outputs:
-                outputs |= self._gradients(loss, outputs[loss])
+                outputs |= self._gradients(loss, outputs[loss], differentiated(self.model, flat.entry, inputs))
                 self._detach_state()
         return {name: to_numpy(value) for name, value in outputs.items()}
 
@@ -72,12 +76,11 @@ class EagerModel:
             if isinstance(change.new, torch.Tensor) and change.new.grad_fn:
                 change.place.put(self.model, change.new.detach()) if is_view(change.new) else change.new.detach_()
 
-    def _gradients(self, name: str, loss: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _gradients(self, name: str, loss: torch.Tensor, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if loss.numel() != 1:
             raise CompileError(f"gradients.loss: '{name}' has shape {list(loss.shape)}, and a loss is one number")
-        if not loss.requires_grad:
-            raise CompileError(f"gradients.loss: '{name}' depends on no parameter that requires a gradient")
-        parameters = trained_parameters(self.model)
+        if not loss.requires_grad or not parameters:
+            raise CompileError(f"gradients.loss: '{name}' depends on no parameter or input that requires a gradient")
         return dict(
             zip(parameters, torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True), strict=True)
         )
@@ -103,6 +106,13 @@ def checked_entries(request: ExportRequest) -> tuple[EntryRequest, ...]:
     return *request.entries, WHOLE_SEQUENCES
 
 
-def trained_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters that require gradients, by the names of those gradients."""
-    return {f"grad.{name}": parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+def differentiated(model: torch.nn.Module, entry: EntryRequest, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs and the parameters that `gradients.wrt` names, by the names of their gradients."""
+    parameters = [(name, each) for name, each in model.named_parameters() if each.requires_grad]
+    groups = (parameters if x == "parameters" else [(x, inputs[x])] if x in inputs else [] for x in entry.wrt)
+    found = [(f"grad.{name}", value) for group in groups for name, value in group]
+    if len(dict(found)) < len(found):
+        raise CompileError(
+            "gradients.wrt: an input has the name of a parameter, so their gradients would too; rename it"
+        )
+    return dict(found)

@@ -104,7 +104,7 @@ def diagnosis(unused: Collection[str]) -> str:
     if any(map(ADAPTER.search, unused)):
         return "\nThose are an adapter's weights, such as LoRA's. Merge them first, as peft's merge_and_unload() does."
     if any(map(QUANTISED.search, unused)):
-        return "\nThe checkpoint is quantised, which buildtool cannot read; build from the unquantised one."
+        return "\nThe checkpoint is quantised in a form that buildtool cannot read; build from the unquantised one."
     return ""
 
 

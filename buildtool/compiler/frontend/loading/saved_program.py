@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, TensorArgument
 
+from buildtool.compiler.frontend.loading.program_files import read_program
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.compiler.frontend.torch_internals import expression_of, pytree, register_quantised_operators
 from buildtool.compiler.options import Dim, Extent, TensorInput
@@ -22,11 +23,7 @@ class SavedProgram(torch.nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
         register_quantised_operators()
-        try:
-            with path.open("rb") as file:
-                program = torch.export.load(file)
-        except Exception as error:
-            raise Error(f"{shown(path)} is not a program that this torch can load: {error}") from None
+        program = read_program(path)
         self.module = program.module()
         self.in_spec = program.call_spec.in_spec
         self.bounds = program.range_constraints

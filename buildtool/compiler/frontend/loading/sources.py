@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ def load_model(
             model = _from_python(source, recorder)
         else:
             assert source.path is not None
+            for each in source.imports:
+                recorder.import_file(each) if isinstance(each, Path) else recorder.import_module(each, source.folder)
             model = SavedProgram(source.path)
         if source.checkpoint and source.kind != "huggingface":
             heads = timm_models.heads_of(model) if source.kind == "timm" else ()

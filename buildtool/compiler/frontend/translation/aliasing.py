@@ -30,7 +30,7 @@ class Reference:
 
     def __init__(self, traced: Any, value: Tensor, storage: Storage | None = None, derive: Derivation | None = None):
         self.traced = traced
-        self.storage = storage or Storage(value, traced.stride(), traced.storage_offset())
+        self.storage = storage or Storage(value, *_layout(traced))
         self._derive: Derivation = derive or (lambda contents: contents)
         self._value, self._derived_from = value, self.storage.contents
 
@@ -71,11 +71,12 @@ class Reference:
     def strided(self, b: Builder, traced: Any, index: Callable[[Any], Index]) -> Reference:
         """What `as_strided` gives: the storage, read with the strides of `traced`."""
         storage = self.storage
-        shape, strides = tuple(map(index, traced.shape)), tuple(map(index, traced.stride()))
+        steps, offset = _layout(traced)
+        shape, strides = tuple(map(index, (*traced.shape, 2)[: len(steps)])), tuple(map(index, steps))
         if ZERO in shape:
             return Reference(traced, b.compute(shape, storage.contents.dtype, storage.contents))
         order = _memory_order(storage.contents.shape, tuple(map(index, storage.strides)))
-        start, elements = index(traced.storage_offset()) - index(storage.offset), product(storage.contents.shape)
+        start, elements = index(offset) - index(storage.offset), product(storage.contents.shape)
         last = start + flatten([extent - 1 for extent in shape], strides)
         fits = (inside(start, elements) & inside(last, elements)) | inside(product(shape), 1)
         if not fits.symbols and fits is not TRUE:
@@ -87,6 +88,13 @@ class Reference:
             return view(memory, shape, lambda *i: memory(start + flatten(i, strides)))
 
         return Reference(traced, derive(storage.contents), storage, derive)
+
+
+def _layout(traced: Any) -> tuple[Sequence[Any], Any]:
+    """Its strides and offset, in real numbers."""
+    if traced.is_complex():
+        return (*(2 * stride for stride in traced.stride()), 1), 2 * traced.storage_offset()
+    return traced.stride(), traced.storage_offset()
 
 
 def _writes_onto(b: Builder, new: Tensor, before: Tensor) -> Sequence[Write]:

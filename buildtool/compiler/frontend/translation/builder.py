@@ -13,6 +13,7 @@ from buildtool.compiler.ir.graph import (
     EFFECTS,
     Check,
     Compute,
+    Count,
     Measure,
     Node,
     Operation,
@@ -95,6 +96,7 @@ class Tensor:
 
 Scalar = Number | Index | Value
 Operand = Tensor | Scalar
+Assignments = Sequence[tuple[Tensor, Tensor]]  # variables, with their new values
 
 
 @dataclass(frozen=True)
@@ -161,13 +163,15 @@ class OperatorCall:
 class Builder:
     """Collects one function's nodes."""
 
-    def __init__(self, prefix: str, size_numbers: Iterator[int] | None = None) -> None:
+    def __init__(self, prefix: str, size_numbers: Iterator[int] | None = None, is_partial: bool = False) -> None:
+        self.is_partial = is_partial  # the function runs only for some of the sizes within the dims' bounds
         self.nodes: dict[str, Node] = {}
         self.call = OperatorCall()
         self.draws = 0  # of random numbers
         self._prefix, self._size_numbers = prefix, size_numbers or itertools.count()
         self._open_reductions = 0
         self._in_regions: set[str] = set()
+        self._before_region: set[str] = set()
 
     @property
     def outer_nodes(self) -> tuple[Node, ...]:
@@ -278,17 +282,29 @@ class Builder:
     def variable(self, first: Tensor) -> Tensor:
         return self.add(Variable(first.formula), first.shape, first.dtype, keeps_precision=True)
 
-    def region(self, condition: Tensor, body: Callable[[], Sequence[tuple[Tensor, Tensor]]], repeats: bool) -> None:
-        """Runs what `body` builds if, or while, a variable is true. `body` pairs variables with their new values."""
-        start, call, draws = len(self.nodes), self.call, self.draws
+    def variable_before_region(self, kind: Type) -> Tensor:
+        """Zeros, for a result whose type only the region's body shows."""
+        variable = self.variable(filled(kind.shape, kind.dtype, 0))
+        self._before_region.add(_name_of(variable))
+        return variable
+
+    def count(self, turns: Index) -> Count:
+        return Count(DataSymbol(f"?{next(self._size_numbers)}", 0, max(turns.bounds[1] - 1, 0), 1), turns)
+
+    def region(self, condition: Tensor | Count, body: Callable[[], Assignments], repeats: bool) -> None:
+        """Runs what `body` builds if or while a variable is true, or at each turn."""
+        start, call, draws, outer = len(self.nodes), self.call, self.draws, self._before_region
+        self._before_region = set()
         assignments = tuple(Result(_name_of(old), old.dtype, new.formula) for old, new in body() if new != old)
         if self.draws > draws:
-            raise Unsupported("random numbers inside it")
-        made = [node for name, node in list(self.nodes.items())[start:] if name not in self._in_regions]
+            raise Unsupported("random numbers inside it; draw them before, and pass them in")
+        elsewhere = self._in_regions | self._before_region
+        made = [node for name, node in itertools.islice(self.nodes.items(), start, None) if name not in elsewhere]
         nodes = tuple(node for node in made if not isinstance(node.operation, Source))
         self._in_regions.update(node.name for node in nodes)
-        self.call = call
-        self.add(Region(_name_of(condition), nodes, assignments, repeats), (0,), "bool")
+        self.call, self._before_region = call, outer
+        test = condition if isinstance(condition, Count) else _name_of(condition)
+        self.add(Region(test, nodes, assignments, repeats), (0,), "bool")
 
     def _stored_as(self, value: Value) -> str:
         assert isinstance(value, Load)

@@ -1,65 +1,50 @@
-"""Complex tensors as pairs of reals along a last dimension, for the operators that rotary embeddings use."""
+"""A complex tensor is a real one with a last dimension of 2. It only selects, so each part has its own buffer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.fx import Node
+from buildtool.compiler.frontend.translation.builder import Builder, Tensor, Type, view
+from buildtool.compiler.ir.index import ONE, ZERO, Index
+from buildtool.compiler.ir.value import Load, Value, non_negative, where
 
-from buildtool.compiler.frontend.translation.builder import Unsupported
-
-_SCALARS = int, float, torch.SymInt, torch.SymFloat
-_UNCHANGED = "view_as_complex", "view_as_real", "alias", "detach", "resolve_conj", "resolve_neg"
-_ALONG_A_DIMENSION = {"slice": 1, "select": 1, "transpose": 2, "narrow": 1}  # with how many dimensions they name
-
-
-def _is_complex(node: object) -> bool:
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    return isinstance(value, Tensor) and value.is_complex()
-
-
-def on_pairs(node: Node) -> Callable[..., Any] | None:
-    """A decomposition of the node's operator, if it takes or gives a complex tensor."""
-    if not any(map(_is_complex, (node, *node.all_input_nodes))):
-        return None
-    op, name, complexes = node.target, node.target.__name__.partition(".")[0], list(map(_is_complex, node.args))
-    if name in _UNCHANGED or name == "_assert_tensor_metadata":
-        return lambda x, *_, **__: x if name in _UNCHANGED else None
-    is_copy = name in ("to", "_to_copy", "clone", "contiguous") and complexes[0] and _is_complex(node)
-    if is_copy and node.meta["val"].dtype == node.args[0].meta["val"].dtype:
-        return lambda x, *_, **__: x
-    if name == "polar":
-        return lambda size, angle: _paired(size * angle.cos(), size * angle.sin())
-    if name == "complex":
-        return _paired
-    if name == "mul" and all(complexes):
-        return _product
-    if name == "mul" and not any(isinstance(each, complex) for each in node.args):
-        return lambda *sides: torch.mul(*(_as_factor(*each) for each in zip(sides, complexes, strict=True)))
-    if name == "unsqueeze":
-        return lambda x, dimension: op(x, dimension - (dimension < 0))
-    if name in ("view", "reshape", "expand") and isinstance(node.args[1], list | tuple):
-        return lambda x, shape: op(x, [*shape, 2])
-    if (count := _ALONG_A_DIMENSION.get(name)) and not node.kwargs:
-        return lambda x, *rest: op(x, *(each - (each < 0) for each in rest[:count]), *rest[count:])
-    raise Unsupported(f"the dtype {_complex_dtype(node)}")
+# Their translations know of the last dimension.
+NATIVE = frozenset({"complex", "view_as_complex", "view_as_real", "_fft_c2c", "_fft_c2r", "_fft_r2c"})
+# Their translations serve for each part. They may be views, which a decomposition's results cannot be.
+REARRANGING = frozenset(
+    {"alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "resolve_conj", "resolve_neg"}
+    | {"view", "_unsafe_view", "reshape", "reshape_as", "view_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+    | {"expand", "expand_as", "broadcast_to", "permute", "transpose", "t", "slice", "narrow", "select", "unbind"}
+    | {"split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk", "unfold", "diagonal"}
+    | {"_assert_tensor_metadata"}
+)
 
 
-def _complex_dtype(node: Node) -> str:
-    return str(next(filter(_is_complex, (node, *node.all_input_nodes))).meta["val"].dtype).removeprefix("torch.")
+def parts(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    return view(pairs, pairs.shape[:-1], lambda *i: pairs(*i, 0)), view(
+        pairs, pairs.shape[:-1], lambda *i: pairs(*i, 1)
+    )
 
 
-def _paired(real: Tensor, imaginary: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(real, imaginary), -1)
+def paired(real: Tensor, imaginary: Tensor) -> Tensor:
+    def element(*index: Index) -> Value:
+        first, second = real(*index[:-1]), imaginary(*index[:-1])
+        if isinstance(first, Load) and (first, second) == (_with_last(first, ZERO), _with_last(first, ONE)):
+            return _with_last(first, index[-1])  # still a view, which can be written to
+        return where(non_negative(index[-1] - 1), second, first)
+
+    return view(real, [*real.shape, 2], element)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    (a, b), (c, d) = left.unbind(-1), right.unbind(-1)
-    return _paired(a * c - b * d, a * d + b * c)
+def for_each_part(translation: Callable[..., Any], b: Builder, pairs: Tensor, *others: Any, **keywords: Any) -> Any:
+    call = b.call
+    b.call = replace(call, describe=lambda: [Type(each.shape[:-1], each.dtype) for each in call.results])
+    real, imaginary = (translation(b, part, *others, **keywords) for part in parts(pairs))
+    b.call = call
+    return list(map(paired, real, imaginary)) if isinstance(real, list) else real and paired(real, imaginary)
 
 
-def _as_factor(side: Any, is_complex: bool) -> Any:
-    return side if is_complex or isinstance(side, _SCALARS) else side[..., None]
+def _with_last(element: Load, at: Index) -> Load:
+    return element.with_field("index", (*element.index[:-1], at))

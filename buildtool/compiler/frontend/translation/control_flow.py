@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`, as regions that the host skips or repeats."""
+"""`torch.cond`, `while_loop`, `scan` and their kin, as regions that the host skips or repeats."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from typing import Any
 
 import torch
 
+from buildtool.compiler.frontend.translation import counted_loops
 from buildtool.compiler.frontend.translation.aliasing import Reference
 from buildtool.compiler.frontend.translation.builder import OperatorCall, Tensor, Unsupported, element_as, filled
+from buildtool.compiler.frontend.translation.counted_loops import at_turn
 from buildtool.compiler.frontend.translation.dispatch import Dispatcher
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import Index
+from buildtool.compiler.ir.value import inside, where
 
 Run = Callable[[Any, Sequence[Any]], Any]  # translates a subgraph on these operands
 
@@ -82,4 +87,53 @@ def while_loop(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *argumen
     return current()
 
 
-CONTROL_FLOW = {"cond": cond, "while_loop": while_loop}
+def _on_tensors(
+    dispatcher: Dispatcher, run: Run, graph: Any, operands: Sequence[Tensor], others: Sequence[Any]
+) -> list[Tensor]:
+    fakes = (node.meta["val"] for node in graph.graph.find_nodes(op="placeholder"))
+    references = [Reference(fake, operand) for fake, operand in zip(fakes, operands, strict=False)]
+    return [each.read() for each in _translated(dispatcher, run, graph, (*references, *others))]
+
+
+def scan(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *arguments: Any) -> list[Reference]:
+    graph, carried, sequences, others = arguments
+    _require_tensors(traced)
+    dispatcher.b.call, xs = OperatorCall(dispatcher.origin), [each.read() for each in sequences]
+
+    def step(turn: Index, *current: Tensor) -> list[Tensor]:
+        return _on_tensors(dispatcher, run, graph, [*current, *(at_turn(x, turn) for x in xs)], others)
+
+    results = counted_loops.scan(dispatcher.b, xs[0].shape[0], [each.read() for each in carried], step)
+    return [Reference(fake, result) for fake, result in zip(traced, results, strict=True)]
+
+
+def map_slices(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], graph: Any, *operands: Any) -> list[Reference]:
+    return scan(dispatcher, run, traced, graph, (), *operands)
+
+
+def associative_scan(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *arguments: Any) -> list[Reference]:
+    """In order, which takes the least work."""
+    graph, sequences, others = arguments
+    b, xs = dispatcher.b, [each.read() for each in sequences]
+    b.call = OperatorCall(dispatcher.origin)
+
+    def step(turn: Index, *before: Tensor) -> list[Tensor]:
+        slices = [at_turn(x, turn) for x in xs]
+
+        def chosen(own: Tensor, combined: Tensor) -> Tensor:
+            return b.statistic(own.shape, own.dtype, lambda *i: where(inside(turn, 1), own(*i), combined(*i)))
+
+        return 2 * list(map(chosen, slices, _on_tensors(dispatcher, run, graph, [*before, *slices], others)))
+
+    first = [filled(x.shape[1:], dtypes.computed_as(x.dtype), 1) for x in xs]
+    results = counted_loops.scan(b, xs[0].shape[0], first, step)[len(xs) :]
+    return [Reference(fake, b.compute(x.shape, x.dtype, y)) for fake, x, y in zip(traced, xs, results, strict=True)]
+
+
+CONTROL_FLOW: dict[str, Callable[..., list[Reference]]] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "scan": scan,
+    "map_impl": map_slices,
+    "associative_scan": associative_scan,
+}

@@ -10,6 +10,7 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from buildtool.compiler.frontend.torch_internals import (
     schema_of,
     storage_id,
 )
-from buildtool.compiler.frontend.translation import schemas
+from buildtool.compiler.frontend.translation import complex_numbers, schemas
 from buildtool.compiler.frontend.translation.aliasing import Reference
 from buildtool.compiler.frontend.translation.builder import (
     Builder,
@@ -42,6 +43,7 @@ from buildtool.compiler.frontend.translation.builder import (
     view,
 )
 from buildtool.compiler.frontend.translation.operators import translation_of
+from buildtool.compiler.frontend.translation.operators.complex_numbers import rule_for
 from buildtool.compiler.frontend.translation.operators.foreign import call_c
 from buildtool.compiler.frontend.translation.operators.views import reshaped
 from buildtool.compiler.frontend.translation.sizes import SizeTranslator, UnknownSize
@@ -54,18 +56,19 @@ from buildtool.errors import Error
 UNTRACED: Any = object()  # a result whose fake tensor has not been computed yet
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OUR_FILES = f"{Path(__file__).parents[3]}/"
+_COMPLEX = "complex numbers; work on their .real and .imag"
 _DEFAULT_LIMIT = 4096  # of an unbacked size, where the model states none
 _DEEPEST_RECURSION = 3  # beyond it, two decompositions are taken to be defined by each other
 
 
 class Untranslated(Unsupported):
-    def __init__(self, op: Any) -> None:
-        super().__init__("random results" if torch.Tag.nondeterministic_seeded in op.tags else "")
+    def __init__(self, op: Any, is_complex: bool = False) -> None:
+        super().__init__(_COMPLEX * is_complex or "random results" * (torch.Tag.nondeterministic_seeded in op.tags))
         self.op = op
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
     if name not in dtypes.BYTES or name in dtypes.FP8:
         raise Unsupported(f"the dtype {name}")
     return name
@@ -86,7 +89,7 @@ class Dispatcher:
     def type_of(self, tensor: torch.Tensor) -> Type:
         if tensor.layout != torch.strided:
             raise Unsupported("a sparse tensor")
-        return Type(tuple(map(self._extent, tensor.shape)), dtype_name(tensor.dtype))
+        return Type(tuple(map(self._extent, _shape_of(tensor))), dtype_name(tensor.dtype))
 
     def _extent(self, traced: Any) -> Index:
         if is_unbounded(extent := self.sizes.index(traced)):
@@ -96,7 +99,7 @@ class Dispatcher:
         return self.sizes.index(traced)
 
     def call(self, op: Any, arguments: Any, keywords: Any, traced: Any = UNTRACED) -> Any:
-        name = schemas.name_of(op)
+        name, traced = schemas.name_of(op), self._resolved(traced)
         for result in _listed(traced):
             if isinstance(result, torch.Tensor):
                 dtype_name(result.dtype)
@@ -108,17 +111,32 @@ class Dispatcher:
         if torch.Tag.inplace_view in op.tags or name in ("resize_", "resize_as_"):
             return self._change_shape(op, arguments, keywords, traced)
         in_place, outs = schemas.changes_first_argument(op), schemas.out_names(op)
-        if self._translation(op):
-            result = self._translate(op, arguments, keywords, self._traced(op, arguments, keywords, traced))
+        is_complex = _has_complex(arguments, keywords, traced)
+        if is_complex or name in complex_numbers.NATIVE:
+            self.keep_precision()
+        if translation := self._translation(op, is_complex):
+            traced = self._traced(op, arguments, keywords, traced)
+            result = self._translate(translation, op, arguments, keywords, traced)
         elif (in_place or outs) and (functional := schemas.functional_form(op)):
             result = self.call(functional, arguments, {key: each for key, each in keywords.items() if key not in outs})
         else:
-            return self._decompose(op, arguments, keywords, traced)
+            return self._decompose(op, arguments, keywords, traced, is_complex)
         if not in_place and not outs:
             return result
         targets = _listed(arguments[0]) if in_place else [keywords[out] for out in outs]
         stored = [self._store(target, new) for target, new in zip(targets, _listed(result), strict=True)]
         return stored[0] if len(stored) == 1 else stored
+
+    def keep_precision(self) -> None:
+        """For the rest of this operator of the model's, which eager has only in full precision."""
+        self.origin = replace(self.origin, widened=("tf32", "bf16", "fp16", "amp", "int8", "fp8"))
+
+    def _resolved(self, traced: Any) -> Any:
+        """Values are conjugated at once, so no fake tensor may still have the bit that puts it off."""
+        if not isinstance(traced, torch.Tensor) or not (traced.is_conj() or traced.is_neg()):
+            return traced
+        with self.fake_tracing():
+            return torch.empty_like(traced.conj() if traced.is_conj() else traced).resolve_neg()
 
     def _assert(self, condition: Any, message: str) -> None:
         """Keeps run-time asserts on unbacked sizes. Guards on dims alone were checked at export."""
@@ -129,6 +147,8 @@ class Dispatcher:
                 self.b.require(holds, message.partition(" on node ")[0])
 
     def _store(self, target: Reference, new: Reference) -> Reference:
+        if target.traced.is_complex() and not new.traced.is_complex():
+            new = self.call(torch.ops.aten._to_copy.default, [new], {"dtype": target.traced.dtype})
         old, value = target.read(), new.read()
         value = self.b.compute(value.shape, old.dtype, value) if value.dtype != old.dtype else value
         if value.shape != old.shape:  # an `out=` argument takes the result's shape
@@ -154,13 +174,15 @@ class Dispatcher:
 
     # ---- direct translations ----
 
-    def _translation(self, op: Any) -> Callable[..., Any] | None:
+    def _translation(self, op: Any, is_complex: bool) -> Callable[..., Any] | None:
+        if is_complex and (name := schemas.name_of(op)) not in complex_numbers.NATIVE:
+            translation = translation_of(op) if name in complex_numbers.REARRANGING else None
+            return translation and partial(complex_numbers.for_each_part, translation)
         in_c = self.written_in_c.get(schema_of(op).name)
         return partial(call_c, *in_c, schema_of(op)) if in_c else translation_of(op)
 
-    def _translate(self, op: Any, arguments: Any, keywords: Any, traced: Any) -> Any:
-        translation, b = self._translation(op), self.b
-        assert translation
+    def _translate(self, translation: Callable[..., Any], op: Any, arguments: Any, keywords: Any, traced: Any) -> Any:
+        b = self.b
         tensors = [each for each in _listed(traced) if isinstance(each, torch.Tensor)]
         call = b.call = OperatorCall(
             self.origin,
@@ -201,8 +223,9 @@ class Dispatcher:
 
     def _conformed(self, traced: Any, value: Tensor) -> Tensor:
         """The value with the dtype that PyTorch gives it. Also binds the result's unbacked sizes."""
-        shape = tuple(self._checked_size(size, extent) for size, extent in zip(traced.shape, value.shape, strict=False))
-        if value.rank == traced.dim() and shape != value.shape:
+        sizes = _shape_of(traced)
+        shape = tuple(self._checked_size(size, extent) for size, extent in zip(sizes, value.shape, strict=False))
+        if value.rank == len(sizes) and shape != value.shape:
             value = view(value, shape, value)
         dtype = dtype_name(traced.dtype)
         return value if value.dtype == dtype else self.b.compute(value.shape, dtype, value)
@@ -232,7 +255,8 @@ class Dispatcher:
         if traced is not UNTRACED:
             return traced
         with self.fake_tracing():
-            return op(*_fakes(arguments), **_fakes(keywords))
+            traced = op(*_fakes(arguments), **_fakes(keywords))
+        return self._resolved(traced)
 
     @contextlib.contextmanager
     def fake_tracing(self, differentiable: bool = False) -> Iterator[None]:
@@ -248,12 +272,13 @@ class Dispatcher:
 
     # ---- decompositions ----
 
-    def _decompose(self, op: Any, arguments: Any, keywords: Any, traced: Any) -> Any:
+    def _decompose(self, op: Any, arguments: Any, keywords: Any, traced: Any, is_complex: bool) -> Any:
         if self._decomposing.count(op) >= _DEEPEST_RECURSION:
             raise Untranslated(op)
         refusals: list[Unsupported] = []
         bugs: list[Exception] = []
-        for function in schemas.decompositions(op):
+        rule = is_complex and rule_for(op, self._traced(op, arguments, keywords, traced))
+        for function in [rule] if rule else schemas.decompositions(op):
             assumed = None if self._decomposing else self._guards()
             self._decomposing.append(op)
             try:
@@ -272,7 +297,7 @@ class Dispatcher:
                 self._require_new_guards(assumed)
             if result is not NotImplemented:
                 return self._adopted(op, arguments, result, traced)
-        raise next(iter([*bugs, *refusals]), Untranslated(op))
+        raise next(iter([*bugs, *refusals]), Untranslated(op, is_complex))
 
     def run(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         """Translates the operators that a function of torch's tensors calls."""
@@ -321,7 +346,7 @@ class Dispatcher:
 
     def _fitted(self, traced: Any, value: Tensor) -> Tensor | None:
         """None where tracing disagrees about the shape, as it does for by-products such as saved statistics."""
-        if value.rank != traced.dim() and any(extent.symbols for extent in value.shape):
+        if value.rank != len(_shape_of(traced)) and any(extent.symbols for extent in value.shape):
             return None
         value, shape = self._conformed(traced, value), self.type_of(traced).shape
         if product(value.shape) is product(shape):
@@ -392,6 +417,23 @@ def _is_our_fault(error: Exception) -> bool:
     file = traceback.extract_tb(error.__traceback__)[-1].filename
     is_rejection = isinstance(error, RuntimeError) and not isinstance(error, RecursionError)
     return isinstance(error, Error) or (file.startswith(_OUR_FILES) and not is_rejection)
+
+
+def _shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
+def _has_complex(*values: Any) -> bool:
+    for value in values:
+        value = value.traced if isinstance(value, Reference) else value
+        if isinstance(value, list | tuple | dict):
+            found = _has_complex(*(value.values() if isinstance(value, dict) else value))
+        else:
+            dtype = value.dtype if isinstance(value, torch.Tensor) else value
+            found = dtype.is_complex if isinstance(dtype, torch.dtype) else isinstance(value, complex)
+        if found:
+            return True
+    return False
 
 
 def _same(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from buildtool.compiler.ir.graph import Layer, Origin
 WIDENED = "buildtool widened"  # in a node's custom metadata, which torch's passes keep
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*\n[ \t]*(?P<code>(?!File ")[^\n]*)')
-_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
 # What modules call their input and output widths. The last is transformers' Conv1D.
 _WIDTHS = (("in_features", "out_features"), ("in_channels", "out_channels"), ("nx", "nf"))
 

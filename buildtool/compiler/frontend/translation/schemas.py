@@ -9,7 +9,12 @@ from typing import Any
 import torch
 
 from buildtool.compiler.frontend.capture.triton_kernels import launching_body
-from buildtool.compiler.frontend.torch_internals import has_composite_kernel, registered_decomposition, schema_of
+from buildtool.compiler.frontend.torch_internals import (
+    has_composite_kernel,
+    pytree,
+    registered_decomposition,
+    schema_of,
+)
 from buildtool.compiler.frontend.translation.operators.registry import decomposition_of
 
 # These may return their argument although their schemas do not say so.
@@ -66,5 +71,13 @@ def decompositions(op: Any) -> list[Callable[..., Any]]:
         op.decompose if is_composite(op) else None,
         registered_decomposition(op),
         launching_body(op),
+        _copy_of_view(op),
     ]
     return [function for function in found if function]
+
+
+def _copy_of_view(op: Any) -> Callable[..., Any] | None:
+    if torch.Tag.view_copy not in op.tags:
+        return None
+    viewing = getattr(torch.ops.aten, name_of(op).removesuffix("_copy"))
+    return lambda *arguments, **keywords: pytree.tree_map(torch.clone, viewing(*arguments, **keywords))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
 
-from buildtool.compiler.frontend.torch_internals import bounds_of, expression_of, expressions_of
-from buildtool.compiler.frontend.translation.builder import UNBOUNDED, Scalar, Unsupported, element_as
+from buildtool.compiler.frontend.capture.size_search import symbol_of
+from buildtool.compiler.frontend.torch_internals import bounds_of, expression_of, expressions_of, range_of
+from buildtool.compiler.frontend.translation.builder import UNBOUNDED, Builder, Scalar, Unsupported, element_as
+from buildtool.compiler.frontend.translation.float_sizes import exact_rounding
 from buildtool.compiler.ir.index import Index, Symbol, as_index, ceil_divide, maximum, minimum, product, total
 from buildtool.compiler.ir.value import Value, apply, cast, const, from_index
 from buildtool.compiler.options import Extent
@@ -27,22 +29,40 @@ class UnknownSize(Unsupported):
 
 
 class SizeTranslator:
-    def __init__(self, dims: Sequence[Symbol]) -> None:
-        self._dims = {dim.name: dim for dim in dims}
-        self._known: dict[Any, Index] = {}
+    def __init__(self, dims: Sequence[Symbol], b: Builder) -> None:
+        self._dims, self._b = {dim.name: as_index(dim.low if dim.low == dim.high else dim) for dim in dims}, b
+        self._known: dict[Any, Index] = {symbol_of(name): dim for name, dim in self._dims.items()}
         self._floats: dict[Any, Value] = {}
 
-    def declared(self, extent: Extent) -> Index:
-        if extent.dim is None:
-            return as_index(extent.offset)
-        dim = self._dims[extent.dim]
-        return as_index(dim.low if dim.low == dim.high else dim) * extent.scale + extent.offset
+    def declared(self, extent: Extent, fixed: Mapping[str, int]) -> Index:
+        return as_index(extent.at({**self._dims, **fixed}))
+
+    def truth(self, condition: Any) -> Index:
+        """1 where a condition on sizes holds, and 0 elsewhere."""
+        return maximum(minimum(self._margin(condition) + 1, 1), 0)
+
+    def _margin(self, condition: Any) -> Index:
+        """It is negative just where the condition is false."""
+        kind = type(condition).__name__
+        if kind in ("And", "Or", "Not"):
+            margins = list(map(self._margin, condition.args))
+            return (
+                -1 - margins[0] if kind == "Not" else functools.reduce(minimum if kind == "And" else maximum, margins)
+            )
+        if not isinstance(condition, sympy.Rel):
+            return as_index(bool(condition) - 1)
+        (left, below_left), (right, below_right) = map(self._ratio, condition.args)
+        gap = right * below_left - left * below_right
+        if any(symbol.from_data for symbol in gap.symbols):
+            raise Unsupported(f"a branch on {condition}; compute the size with integers")
+        equal = minimum(gap, -gap)
+        return {"==": equal, "!=": -1 - equal, "<": gap - 1, "<=": gap, ">": -gap - 1, ">=": -gap}[condition.rel_op]
 
     def learn(self, traced: int | torch.SymInt, declared: Index) -> None:
         """Binds the backed symbol in an input's traced size to the recipe's dims."""
         if isinstance(traced, torch.SymInt):
             for expression in expressions_of(traced):
-                if len(expression.free_symbols) == 1:
+                if len(expression.free_symbols) == 1 and expression.is_polynomial() and sympy.degree(expression) == 1:
                     (symbol,) = expression.free_symbols
                     offset, scale = int(expression.subs(symbol, 0)), int(expression.coeff(symbol))
                     self._known.setdefault(symbol, (declared - offset) // scale)
@@ -103,7 +123,12 @@ class SizeTranslator:
             return as_index(int(expression))
         kind = type(expression).__name__
         if kind in _TO_INTEGER or kind in ("floor", "ceiling"):
-            return self._rounded(kind, expression.args[0])
+            try:
+                return self._rounded(kind, expression.args[0])
+            except UnknownSize:
+                raise
+            except Unsupported:
+                return self._known.setdefault(expression, self._as_python_rounds(kind, expression))
         if kind == "Symbol":
             raise UnknownSize("a size that depends on data")
         parts = [self._index(argument) for argument in expression.args]
@@ -128,6 +153,19 @@ class SizeTranslator:
         if kind == "RoundToInt" or (kind == "TruncToInt" and top.bounds[0] < 0):
             raise Unsupported(f"the size {kind}({inner})")
         return top // bottom
+
+    def _as_python_rounds(self, kind: str, expression: Any) -> Index:
+        """An exact formula in integers where one is found. Otherwise the device computes it, and the host waits."""
+        floats = (part for part in sympy.preorder_traversal(expression.args[0]) if not part.is_integer)
+        leaves = {leaf for part in floats for leaf in part.args if leaf.is_integer and leaf.free_symbols}
+        if any(not symbol.is_integer for symbol in expression.free_symbols):
+            raise Unsupported("a size from a float in a tensor; round it there, as with .long().item()")
+        sizes = {leaf: self._index(leaf) for leaf in leaves}
+        if len(sizes) == 1 and (found := exact_rounding(expression, *next(iter(sizes.items())))):
+            return found
+        low, high = range_of(expression, {leaf: size.bounds for leaf, size in sizes.items()})
+        value = apply(_TO_INTEGER.get(kind, "floor" if kind == "floor" else "ceil"), self.value(expression.args[0]))
+        return self._b.measure(value, int(max(low, -UNBOUNDED)), int(min(high, UNBOUNDED)), "a size is out of range")
 
     def _ratio(self, expression: Any) -> tuple[Index, Index]:
         """A float expression as a quotient of indices, where double arithmetic rounds to the same integer."""

@@ -36,8 +36,8 @@ from buildtool.compiler.frontend.translation.builder import (
     filled,
     formula_of,
     require_bounded,
+    view,
 )
-from buildtool.compiler.frontend.translation.complex_numbers import on_pairs
 from buildtool.compiler.frontend.translation.control_flow import CONTROL_FLOW
 from buildtool.compiler.frontend.translation.dispatch import Dispatcher
 from buildtool.compiler.frontend.translation.gradients import Tape
@@ -46,7 +46,7 @@ from buildtool.compiler.frontend.translation.origins import origin_of
 from buildtool.compiler.frontend.translation.quantised_weights import dequantised, without_idle_zero_points
 from buildtool.compiler.frontend.translation.sizes import SizeTranslator
 from buildtool.compiler.frontend.translation.walking import refusal, walk
-from buildtool.compiler.ir.graph import GENERATOR, Function, Graph, Result, Source, SourceRole, every_node
+from buildtool.compiler.ir.graph import GENERATOR, Function, Graph, Result, Source, SourceRole, When, every_node
 from buildtool.compiler.ir.index import Symbol
 from buildtool.compiler.ir.term import deep_recursion
 from buildtool.compiler.ir.value import from_index
@@ -58,6 +58,15 @@ _SMALL_STATE = 1 << 15  # bytes
 
 
 @dataclass(frozen=True)
+class SizeRegion:
+    """The sizes that one of an entry's graphs serves."""
+
+    condition: Any  # in sympy, of the dims
+    examples: tuple[dict[str, int], ...]  # the traced sizes come first
+    fixed: dict[str, int]  # the dims that have only one size here
+
+
+@dataclass(frozen=True)
 class ExportedEntry:
     """A program whose user inputs and outputs are exactly these tensors, in order."""
 
@@ -66,9 +75,10 @@ class ExportedEntry:
     inputs: tuple[TensorInput, ...]
     outputs: tuple[str, ...]
     loss: str | None = None
-    trained: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by the names of their gradients
+    trained: Mapping[str, torch.Tensor | str] = field(default_factory=dict)  # weights, or inputs' names, by gradient
     is_rewritten: bool = False
     attributes: Mapping[str, torch.Tensor] = field(default_factory=dict)  # state that is not a registered buffer
+    region: SizeRegion | None = None
 
 
 @deep_recursion()
@@ -79,7 +89,10 @@ def translate(
     weights, size_numbers = _Weights(), itertools.count()
     in_c = {each.name: (each.function, each.source.read_text(errors="replace")) for each in operators}
     functions = [
-        _Translator(entry, SizeTranslator(symbols), weights, size_numbers).function(in_c, watch) for entry in entries
+        _Translator(
+            entry, f"{entry.name}_{number}" if entry.region else entry.name, symbols, weights, size_numbers
+        ).function(in_c, watch)
+        for number, entry in enumerate(entries)
     ]
     state = {result.name for function in functions for result in function.mutations} & weights.tensors.keys()
     functions, state = _without_unread_state(functions, state)
@@ -168,10 +181,11 @@ class _Weights:
 
 class _Translator:
     def __init__(
-        self, entry: ExportedEntry, sizes: SizeTranslator, weights: _Weights, size_numbers: Iterator[int]
+        self, entry: ExportedEntry, name: str, dims: Sequence[Symbol], weights: _Weights, size_numbers: Iterator[int]
     ) -> None:
-        self._entry, self._program, self._sizes, self._weights = entry, normalise(entry.program), sizes, weights
-        self._builder = Builder(entry.name, size_numbers)
+        self._entry, self._name, self._program, self._weights = entry, name, normalise(entry.program), weights
+        self._builder = Builder(name, size_numbers, is_partial=bool(entry.region))
+        self._sizes = sizes = SizeTranslator(dims, self._builder)
         traced = (leaf for node in self._program.graph.nodes for leaf in pytree.tree_leaves(node.meta.get("val")))
         fake_mode = next((leaf.fake_mode for leaf in traced if isinstance(leaf, FakeTensor)), None) or FakeTensorMode()
         self._dispatcher = Dispatcher(self._builder, sizes, fake_mode, self._constant)
@@ -207,8 +221,15 @@ class _Translator:
             if result.name not in self._builder.nodes:
                 raise CompileError(f"the model changes {result.name}; register it as a buffer to make it state")
         inputs = tuple(f"input {declared.name}" for declared in self._entry.inputs)
+        region = self._entry.region
+        when = region and When(
+            self._entry.name,
+            self._sizes.truth(region.condition),
+            tuple(region.examples[0].items()),
+            tuple(region.fixed.items()),
+        )
         return Function(
-            self._entry.name, inputs, self._builder.outer_nodes, outputs, mutations, tuple(self._watches or ())
+            self._name, inputs, self._builder.outer_nodes, outputs, mutations, tuple(self._watches or ()), when
         )
 
     def _next_draws(self) -> tuple[Result, ...]:
@@ -220,7 +241,9 @@ class _Translator:
 
     def _differentiated(self) -> tuple[Result, ...]:
         entry, arguments = self._entry, self._arguments()
-        sources = {name: self._weights.known_as(tensor) for name, tensor in entry.trained.items()}
+        sources = {
+            name: f"input {x}" if isinstance(x, str) else self._weights.known_as(x) for name, x in entry.trained.items()
+        }
         used = {name: self._sources[source][0] for name, source in sources.items() if source in self._sources}
         self._dispatcher.aliases_matter = True
         tape = Tape(self._dispatcher, self._watched)
@@ -229,7 +252,7 @@ class _Translator:
         found = {name: reference.read() for name, reference in zip(used, returned[count:], strict=True)}
         gradients = []
         for name, tensor in entry.trained.items():
-            kind = self._dispatcher.type_of(tensor)
+            kind = self._dispatcher.type_of(used[name].traced if name in used else tensor)
             gradients.append(Result(name, kind.dtype, found.get(name, filled(kind.shape, kind.dtype, 0)).formula))
         return *self._outputs(returned[:count]), *gradients
 
@@ -247,17 +270,17 @@ class _Translator:
     def _arguments(self) -> list[Any]:
         placeholders = self._program.graph.find_nodes(op="placeholder")
         declared_inputs = iter(self._entry.inputs)
+        self._learn_sizes()
         changed = {spec.target for spec in self._program.graph_signature.output_specs}
         arguments: list[Any] = []
         for spec, placeholder in zip(self._program.graph_signature.input_specs, placeholders, strict=True):
             traced = placeholder.meta.get("val")
             if spec.kind == InputKind.USER_INPUT:
                 declared = next(declared_inputs)
-                shape = tuple(self._sizes.declared(extent) for extent in declared.shape)
-                for size, extent in zip(traced.shape, shape, strict=True):
-                    self._sizes.learn(size, extent)
-                name = f"input {declared.name}"
+                name, shape = f"input {declared.name}", tuple(self._sizes.declared(each, {}) for each in declared.shape)
                 value = self._builder.source(name, "input", Type(shape, declared.dtype))
+                if self._entry.region:  # its trace may have found a size to be fixed, or equal to another
+                    value = view(value, tuple(map(self._sizes.index, traced.shape)), value)
             elif spec.kind not in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
                 raise Unsupported(f"an input of kind {spec.kind.name.lower()}")
             elif placeholder.users or spec.target in changed:
@@ -269,6 +292,21 @@ class _Translator:
             self._targets[spec.target or spec.arg.name] = reference
             arguments.append(reference)
         return arguments
+
+    def _learn_sizes(self) -> None:
+        pairs = zip(
+            self._program.graph_signature.input_specs, self._program.graph.find_nodes(op="placeholder"), strict=True
+        )
+        inputs = (node.meta["val"] for spec, node in pairs if spec.kind == InputKind.USER_INPUT)
+        axes = [
+            pair
+            for x, spec in zip(inputs, self._entry.inputs, strict=True)
+            for pair in zip(x.shape, spec.shape, strict=True)
+        ]
+        for size, extent in sorted(axes, key=lambda pair: bool(pair[1].factors)):
+            self._sizes.learn(
+                size, self._sizes.declared(extent, self._entry.region.fixed if self._entry.region else {})
+            )
 
     def _weight(self, spec: Any) -> tuple[str, Tensor]:
         program, name = self._program, name_of_weight(spec.target)
@@ -291,11 +329,11 @@ class _Translator:
         """Numbers that are written in the code, as opposed to weights."""
         with without_dispatch_modes():
             kind = self._dispatcher.type_of(tensor)
-            if tensor.numel() <= 1:
+            if tensor.numel() <= 1 and not tensor.is_complex():
                 return filled(kind.shape, kind.dtype, tensor.item() if tensor.numel() else 0)
             digest = hashlib.blake2b(repr((kind, tensor.tolist())).encode(), digest_size=6).hexdigest()
             name = f"literal {digest}"
-            self._weights.tensors.setdefault(name, tensor.clone())
+            self._weights.tensors.setdefault(name, tensor.resolve_conj().clone())
         return self._builder.source(name, "constant", kind)
 
     def _run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
@@ -323,8 +361,6 @@ class _Translator:
                 raise refusal(node.args[0], Unsupported(f"these arguments, for its result {arguments[1]}"))
             return arguments[0][arguments[1]]
         self._dispatcher.origin = origin_of(node)
-        if isinstance(node.target, OpOverload) and (decomposition := on_pairs(node)):
-            return self._dispatcher.run(decomposition, arguments, keywords)
         if isinstance(node.target, OpOverload):
             return self._dispatcher.call(node.target, arguments, keywords, traced)
         if isinstance(node.target, HigherOrderOperator) and node.target.name() in CONTROL_FLOW:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 from buildtool.compiler.frontend.translation.builder import (
@@ -24,10 +26,12 @@ from buildtool.compiler.ir.graph import Attend, Convolution, Linear, MatMul, Sof
 from buildtool.compiler.ir.index import (
     ONE,
     Index,
+    IndexLike,
     Shape,
+    as_index,
     product,
 )
-from buildtool.compiler.ir.value import Slot, Value, apply, non_negative, where
+from buildtool.compiler.ir.value import Slot, Value, apply, guarded, inside, non_negative, where
 
 
 @translates("linear")
@@ -75,7 +79,9 @@ def addmm(b: Builder, base: Tensor, left: Tensor, right: Tensor, beta: Operand =
 def per_dimension(values: int | Sequence[int], count: int) -> tuple[int, ...]:
     listed = [values] if isinstance(values, int) else list(values)
     if not all(isinstance(value, int) for value in listed):
-        raise Unsupported("a window, stride or padding that depends on a dim")
+        raise Unsupported(
+            "a window or a stride that depends on a dim; to pool a whole axis, use its adaptive form or .mean()"
+        )
     return tuple(listed * count if len(listed) == 1 else listed)
 
 
@@ -96,6 +102,8 @@ def convolve(
         reach = [(extent - 1) * spread // 2 for extent, spread in zip(weight.shape[2:], dilation, strict=True)]
         padding = [extent.bounds[1] if padding == "same" else 0 for extent in reach]
     batched = x if x.rank == weight.rank else reshaped(x, [1, *x.shape])
+    if not isinstance(padding, int) and any(isinstance(each, Index) for each in padding):
+        batched, padding = _with_zeros_around(b, batched, list(padding) * (spatial // len(padding))), (0,)
     operation = Convolution(
         batched.formula,
         weight.formula,
@@ -106,6 +114,16 @@ def convolve(
         groups,
     )
     return reshaped(b.add(operation, [batched.shape[0], *b.shape[-spatial - 1 :]], b.dtype), b.shape)
+
+
+def _with_zeros_around(b: Builder, x: Tensor, padding: Sequence[IndexLike]) -> Tensor:
+    def element(sample: Index, channel: Index, *at: Index) -> Value:
+        source = [place - amount for place, amount in zip(at, padding, strict=True)]
+        real = functools.reduce(operator.and_, map(inside, source, x.shape[2:]))
+        return where(real, guarded(x(sample, channel, *source), real), 0)
+
+    sizes = (extent + 2 * as_index(amount) for extent, amount in zip(x.shape[2:], padding, strict=True))
+    return b.compute([*x.shape[:2], *sizes], x.dtype, element)
 
 
 @translates("scaled_dot_product_attention")

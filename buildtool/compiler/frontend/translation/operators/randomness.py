@@ -54,22 +54,26 @@ def uniform(b: Builder, *_: Any, **__: Any) -> Tensor:
     return drawn(b, b.shape)
 
 
-def _uniform(shape: Any, generator: Any = None) -> torch.Tensor:
+def refuse_generator(generator: Any) -> None:
     if generator is not None:
-        raise Unsupported("a generator of its own")
+        raise Unsupported("a generator of its own; leave it out, and seed the package's context")
+
+
+def unit_interval(shape: Any, generator: Any = None) -> torch.Tensor:
+    refuse_generator(generator)
     return torch.rand(shape, dtype=torch.float32)
 
 
 @decomposes("rand_like")
 def uniform_like(x: torch.Tensor, dtype: Any = None, generator: Any = None, **_: Any) -> torch.Tensor:
-    return _uniform(x.shape, generator).to(dtype or x.dtype)
+    return unit_interval(x.shape, generator).to(dtype or x.dtype)
 
 
 @decomposes("randn")
 def normal(shape: Any, dtype: Any = None, generator: Any = None, **_: Any) -> torch.Tensor:
     """The Box-Muller transform."""
-    radius = (-2 * (1 - _uniform(shape, generator)).log()).sqrt()
-    return (radius * (2 * math.pi * _uniform(shape)).cos()).to(dtype or torch.float32)
+    radius = (-2 * (1 - unit_interval(shape, generator)).log()).sqrt()
+    return (radius * (2 * math.pi * unit_interval(shape)).cos()).to(dtype or torch.float32)
 
 
 @decomposes("randn_like")
@@ -79,7 +83,7 @@ def normal_like(x: torch.Tensor, dtype: Any = None, **options: Any) -> torch.Ten
 
 @decomposes("randperm")
 def permutation(count: Any, dtype: Any = None, generator: Any = None, **_: Any) -> torch.Tensor:
-    return _uniform([count], generator).argsort(stable=True).to(dtype or torch.int64)
+    return unit_interval([count], generator).argsort(stable=True).to(dtype or torch.int64)
 
 
 @decomposes("bernoulli.default")
@@ -89,7 +93,7 @@ def bernoulli(chances: torch.Tensor, generator: Any = None) -> torch.Tensor:
 
 @decomposes("bernoulli.p", "bernoulli.Tensor")
 def bernoulli_like(x: torch.Tensor, chance: Any = 0.5, generator: Any = None) -> torch.Tensor:
-    return (_uniform(x.shape, generator) < chance).to(x.dtype)
+    return (unit_interval(x.shape, generator) < chance).to(x.dtype)
 
 
 @decomposes("bernoulli_")
@@ -108,7 +112,7 @@ def dropout_with_mask(x: torch.Tensor, probability: float, train: bool | None) -
     if train is False or probability in (0, 1):
         kept = torch.full_like(x, train is False or probability == 0, dtype=torch.bool)
         return x * kept, kept
-    kept = _uniform(x.shape) < 1 - probability
+    kept = unit_interval(x.shape) < 1 - probability
     return x * kept * (1 / (1 - probability)), kept
 
 

@@ -33,6 +33,11 @@ def translation_so_far(tensor: Any) -> Any:
     return current_dispatch_mode().reference(tensor).read()
 
 
+def in_full_precision() -> None:
+    """Inside a decomposition, keeps the recipe's precision from the rest of it."""
+    current_dispatch_mode().dispatcher.keep_precision()
+
+
 def _registrar(table: dict[str, Translation], names: tuple[str, ...]) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in names:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from buildtool.compiler.ir.value import (
     cast,
     const,
     from_index,
+    guarded,
     indirect,
     inside,
     non_negative,
@@ -108,10 +110,24 @@ def _cubic(b: Builder, x: Tensor, along: int, scale: Scale) -> Tensor:
     return b.statistic(replaced(x.shape, along, scale.new), x.dtype, element)
 
 
-def _antialiased(reach: int, b: Builder, x: Tensor, along: int, scale: Scale) -> Tensor:
+def _filter(reach: int, distance: Value, slope: float) -> Value:
+    return apply("max", 1 - apply("abs", distance), 0) if reach == 1 else cubic_weight(apply("abs", distance), slope)
+
+
+@dataclass(frozen=True)
+class _Taps:
+    """Each new position takes a weighted sum of old ones from `first` on."""
+
+    first: Callable[[Index], Value]
+    weights: Tensor  # [new positions, taps]
+
+    def source(self, x: Tensor, along: int, index: Sequence[Index], tap: Index) -> Value:
+        at = indirect(cast(self.first(index[along]), "int64") + from_index(tap), x.shape[along])
+        return x(*replaced(index, along, at))
+
+
+def _stretched(reach: int, b: Builder, scale: Scale) -> _Taps:
     """The filter, which has this `reach` to each side, is stretched by the downsampling ratio."""
-    if scale.new is scale.old:
-        return x
     widest = ceil_divide(scale.old, maximum(scale.new - int(scale.align_corners), 1))
     taps, stretch = minimum(widest * (2 * reach) + 2, scale.old), apply("max", scale.step, 1)
 
@@ -120,23 +136,88 @@ def _antialiased(reach: int, b: Builder, x: Tensor, along: int, scale: Scale) ->
 
     def weight(at: Index, tap: Index) -> Value:
         position = first(at) + scale.real(tap)
-        distance = apply("abs", (position - scale.step * (scale.real(at) + 0.5) + 0.5) / stretch)
-        raw = apply("max", 1 - distance, 0) if reach == 1 else cubic_weight(distance, -0.5)
-        return where(position < scale.real(scale.old), raw, 0)
+        distance = (position - scale.step * (scale.real(at) + 0.5) + 0.5) / stretch
+        return where(position < scale.real(scale.old), _filter(reach, distance, -0.5), 0)
 
-    weights = b.statistic([scale.new, taps], x.dtype, weight)
-    totals = b.statistic([scale.new], x.dtype, lambda at: b.reduce("add", [taps], partial(weights, at)))
+    raw = b.statistic([scale.new, taps], scale.dtype, weight)
+    totals = b.statistic([scale.new], scale.dtype, lambda at: b.reduce("add", [taps], partial(raw, at)))
+    shares = b.statistic(
+        raw.shape, scale.dtype, lambda at, tap: raw(at, tap) / where(apply("eq", totals(at), 0), 1, totals(at))
+    )
+    return _Taps(b.compute([scale.new], "int64", first), shares)
+
+
+def _plain(reach: int, b: Builder, scale: Scale) -> _Taps:
+    """The weights of places beyond the border go to the border."""
+
+    def place(at: Index, step: int) -> tuple[Value, Value]:
+        source = scale.source(at) if reach == 2 else apply("max", scale.source(at), 0)
+        below = apply("min", apply("floor", source), scale.real(scale.old - 1))
+        clamped = apply("min", apply("max", below + step, 0), scale.real(scale.old - 1))
+        return clamped, _filter(reach, step - apply("min", source - below, 1), -0.75)
+
+    def weight(at: Index, tap: Index) -> Value:
+        places = [place(at, step) for step in range(1 - reach, reach + 1)]
+        first, *others = (where(apply("eq", to, places[0][0] + scale.real(tap)), share, 0) for to, share in places)
+        return sum(others, first)
+
+    first = b.compute([scale.new], "int64", lambda at: place(at, 1 - reach)[0])
+    return _Taps(first, b.statistic([scale.new, 2 * reach], scale.dtype, weight))
+
+
+def _antialiased(reach: int, b: Builder, x: Tensor, along: int, scale: Scale) -> Tensor:
+    if scale.new is scale.old:
+        return x
+    taps = _stretched(reach, b, scale)
 
     def element(*index: Index) -> Value:
-        at = index[along]
-
         def term(tap: Index) -> Value:
-            source = indirect(cast(first(at), "int64") + from_index(tap), scale.old)
-            return where(apply("eq", weights(at, tap), 0), 0, x(*replaced(index, along, source)) * weights(at, tap))
+            weight = taps.weights(index[along], tap)
+            return where(apply("eq", weight, 0), 0, taps.source(x, along, index, tap) * weight)
 
-        return b.reduce("add", [taps], term) / where(apply("eq", totals(at), 0), 1, totals(at))
+        return b.reduce("add", taps.weights.shape[1:], term)
 
     return b.statistic(replaced(x.shape, along, scale.new), x.dtype, element)
+
+
+def _in_fixed_point(
+    taps_of: Callable[..., _Taps], reach: int, b: Builder, x: Tensor, along: int, scale: Scale
+) -> Tensor:
+    """As eager resizes bytes: weights have as many bits as fit in an int16, and each pass rounds to a byte."""
+    if scale.new is scale.old:
+        return x
+    taps = taps_of(reach, b, scale)
+    largest = b.statistic((), "float64", lambda: b.reduce("max", taps.weights.shape, taps.weights))
+
+    def fits(bit: Index) -> Value:
+        return cast(largest() * apply("exp2", element_as(bit + 1, "float64")) + 0.5 < 2**15, "int32")
+
+    def whole(at: Index, tap: Index) -> Value:
+        scaled = taps.weights(at, tap) * cast(apply("shift_left", 1, bits()), "float64")
+        return apply("trunc", scaled + apply("copysign", 0.5, scaled))
+
+    bits = b.compute((), "int32", lambda: b.reduce("add", [22], fits))
+    weights = b.compute(taps.weights.shape, "int32", whole)
+
+    def element(*index: Index) -> Value:
+        def term(tap: Index) -> Value:
+            return cast(taps.source(x, along, index, tap), "int32") * weights(index[along], tap)
+
+        total = b.reduce("add", weights.shape[1:], term) + apply("shift_left", 1, bits() - 1)
+        rounded = cast(apply("min", apply("max", total >> bits(), 0), 255), "uint8")
+        is_idle = inside(scale.new - scale.old, 1)
+        return where(is_idle, guarded(x(*index), is_idle), rounded)
+
+    return b.compute(replaced(x.shape, along, scale.new), "uint8", element)
+
+
+_SMOOTH_LINEAR, _SMOOTH_CUBIC = partial(_antialiased, 1), partial(_antialiased, 2)
+_FOR_BYTES: dict[Resize, Resize] = {
+    _linear: partial(_in_fixed_point, _plain, 1),
+    _cubic: partial(_in_fixed_point, _plain, 2),
+    _SMOOTH_LINEAR: partial(_in_fixed_point, _stretched, 1),
+    _SMOOTH_CUBIC: partial(_in_fixed_point, _stretched, 2),
+}
 
 
 def _shortcuts(resize: Resize, b: Builder, x: Tensor) -> tuple[Sequence[int], Value]:
@@ -148,16 +229,21 @@ def _shortcuts(resize: Resize, b: Builder, x: Tensor) -> tuple[Sequence[int], Va
 
 
 def _resize(resize: Resize, smooth: bool, b: Builder, x: Tensor, _: Any, *options: Any) -> Tensor:
-    if smooth and not dtypes.is_float(x.dtype):
-        raise Unsupported("integers")
+    if smooth and not dtypes.is_float(x.dtype) and resize not in _FOR_BYTES:
+        raise Unsupported("integers; convert them with .float() first")
+    is_bytes = smooth and x.dtype == "uint8"
     align_corners, *factors = options if smooth else (False, *options)
     factors = list(factors[0]) if factors and isinstance(factors[0], list) else factors
     factors += [None] * (x.rank - 2 - len(factors))
-    dtype = "float64" if smooth and x.dtype == "float64" else "float32"
+    dtype = "float64" if smooth and x.dtype in ("float64", "uint8") else "float32"
     shortcuts = _shortcuts(resize, b, x) if any(factors) else ((), TRUE)
     for along in reversed(range(2, x.rank)):
         scale = Scale(x.shape[along], b.shape[along], factors[along - 2], align_corners, dtype)
-        x = resize(b, x, along, scale.ignoring_factor(*shortcuts))
+        x = (
+            _FOR_BYTES[resize](b, x, along, scale)
+            if is_bytes
+            else resize(b, x, along, scale.ignoring_factor(*shortcuts))
+        )
     return b.result(x)
 
 
@@ -166,8 +252,8 @@ for _count, _linear_name in {1: "linear", 2: "bilinear", 3: "trilinear"}.items()
     translates(f"_upsample_nearest_exact{_count}d")(partial(_resize, _NEAREST_EXACT, False))
     translates(f"upsample_{_linear_name}{_count}d")(partial(_resize, _linear, True))
 translates("upsample_bicubic2d")(partial(_resize, _cubic, True))
-translates("_upsample_bilinear2d_aa")(partial(_resize, partial(_antialiased, 1), True))
-translates("_upsample_bicubic2d_aa")(partial(_resize, partial(_antialiased, 2), True))
+translates("_upsample_bilinear2d_aa")(partial(_resize, _SMOOTH_LINEAR, True))
+translates("_upsample_bicubic2d_aa")(partial(_resize, _SMOOTH_CUBIC, True))
 
 
 def _pad(reflects: bool, b: Builder, x: Tensor, padding: Sequence[IndexLike]) -> Tensor:

@@ -40,12 +40,12 @@ _MOST_KEYS = 1024  # different values, for a counting sort
 _ONE_BLOCK = 512  # elements that a counting sort ranks without a table
 
 
-def _ascending(x: Value, y: Value) -> Value:
+def rising(x: Value, y: Value) -> Value:
     return (x < y) | (is_nan(y) & ~is_nan(x))
 
 
-def _descending(x: Value, y: Value) -> Value:
-    return _ascending(y, x)
+def falling(x: Value, y: Value) -> Value:
+    return rising(y, x)
 
 
 def _taken(b: Builder, x: Tensor, order: Tensor) -> Tensor:
@@ -55,10 +55,10 @@ def _taken(b: Builder, x: Tensor, order: Tensor) -> Tensor:
 def sorting_order(b: Builder, x: Tensor, precedes: Precedes) -> Tensor:
     """Argsort of the last dimension: a rank sort of short runs, and then rounds of merge sort."""
     length = x.shape[-1]
-    if precedes is _ascending and (ranks := inverse_of(b, x)):
+    if precedes is rising and (ranks := inverse_of(b, x)):
         return ranks
     if isinstance(key := x.formula.value, FromIndex) and key.index.bounds[1] - key.index.bounds[0] < _MOST_KEYS:
-        return _counting_order(b, x, *key.index.bounds, precedes is _descending)
+        return _counting_order(b, x, *key.index.bounds, precedes is falling)
     short = length.bounds[1] <= _RUN
 
     def rank(*index: Index) -> Value:
@@ -150,7 +150,7 @@ def _results(b: Builder, x: Tensor, order: Tensor, dimension: int) -> tuple[Tens
 @translates("sort.default", "sort.stable")
 def sort(b: Builder, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Tensor, ...]:
     x = along_last(x, dim)
-    return _results(b, x, sorting_order(b, x, _descending if descending else _ascending), dim)
+    return _results(b, x, sorting_order(b, x, falling if descending else rising), dim)
 
 
 @translates("topk")
@@ -163,7 +163,7 @@ def top_k(b: Builder, x: Tensor, k: IndexLike, dim: int = -1, largest: bool = Tr
     elif count.constant and count.constant <= _FEW and x.shape[-1].bounds[1] > _RUN:
         order = _first_few(b, x, count.constant, largest)
     else:
-        order = sorting_order(b, x, _descending if largest else _ascending)
+        order = sorting_order(b, x, falling if largest else rising)
     return _results(b, x, view(order, [*x.shape[:-1], count], order), dim)
 
 

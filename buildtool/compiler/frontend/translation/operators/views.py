@@ -119,7 +119,7 @@ def _window(b: Builder, x: Tensor, dimension: int, start: Index, length: Index, 
     result = view(x, replaced(x.shape, dimension, length), lambda *i: x(*_moved(i, dimension, start, step)))
     # Export takes every dim to be at least 2, and may have sized the window accordingly.
     room = x.shape[dimension] - start - (length - 1) * step - 1
-    if any(symbol.from_data for symbol in room.symbols):
+    if b.is_partial or any(symbol.from_data for symbol in room.symbols):
         b.require(non_negative(room) | non_negative(-length), f"{length} elements are taken from {x.shape[dimension]}")
         return result
     smallest = {symbol.name: symbol.low for symbol in room.symbols | length.symbols}

@@ -1,0 +1,178 @@
+"""Fourier transforms. A short one is a matmul, which beats butterflies on a GEMM's kernels.
+
+Cooley and Tukey's method cuts a long one into short ones, and Bluestein's turns any other length into a power of two.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
+from buildtool.compiler.frontend.translation.complex_numbers import paired, parts
+from buildtool.compiler.frontend.translation.operators.registry import translates
+from buildtool.compiler.frontend.translation.operators.views import transposed
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Linear
+from buildtool.compiler.ir.index import Index, IndexLike, as_index, minimum, product
+from buildtool.compiler.ir.value import Value, apply, cast, guarded, inside, non_negative, where
+
+Signal = tuple[Tensor, ...]  # along the last dimension: the real part, and the imaginary one if there is any
+Pair = tuple[Value, Value]
+
+_MOST_TERMS = 1 << 18  # of a matmul's matrix, where the length has factors
+_MOST_TERMS_OF_ANY = 1 << 20
+_RADIX = 64
+
+
+@translates("_fft_r2c")
+def of_reals(b: Builder, x: Tensor, dimensions: Sequence[int], normalisation: int, onesided: bool) -> Tensor:
+    *others, last = dimensions
+    signal = _along(last, (x,), lambda rows: _transform(b, rows, -1, b.shape[last]))
+    return paired(*_scaled(b, _along_each(b, signal, others, -1), dimensions, x.shape, normalisation))
+
+
+@translates("_fft_c2c")
+def of_complex(b: Builder, x: Tensor, dimensions: Sequence[int], normalisation: int, forward: bool) -> Tensor:
+    signal = _along_each(b, parts(x), dimensions, -1 if forward else 1)
+    return paired(*_scaled(b, signal, dimensions, x.shape, normalisation))
+
+
+@translates("_fft_c2r")
+def to_reals(b: Builder, x: Tensor, dimensions: Sequence[int], normalisation: int, length: IndexLike) -> Tensor:
+    *others, last = dimensions
+    count = as_index(length)
+
+    def from_half(rows: Signal) -> Signal:
+        def doubled(part: Tensor, is_real: bool) -> Tensor:
+            def element(*i: Index) -> Value:
+                is_own_mirror = inside(i[-1], 1) | inside(2 * i[-1] - count, 1)
+                return where(is_own_mirror, part(*i) if is_real else 0, part(*i) * 2)
+
+            return Tensor(part.dtype, formula_of([*part.shape[:-1], count // 2 + 1], element))
+
+        return _transform(b, (doubled(rows[0], True), doubled(rows[1], False)), 1, count, count, results=1)
+
+    signal = _along(last, _along_each(b, parts(x), others, 1), from_half)
+    return _scaled(b, signal, dimensions, b.shape, normalisation)[0]
+
+
+def _along(dimension: int, signal: Signal, change: Callable[[Signal], Signal]) -> Signal:
+    return tuple(transposed(x, dimension) for x in change(tuple(transposed(x, dimension) for x in signal)))
+
+
+def _along_each(b: Builder, signal: Signal, dimensions: Sequence[int], sign: int) -> Signal:
+    for dimension in reversed(dimensions):
+        signal = _along(dimension, signal, lambda rows: _transform(b, rows, sign, rows[0].shape[-1]))
+    return signal
+
+
+def _scaled(b: Builder, signal: Signal, dimensions: Sequence[int], shape: Sequence[Index], how: int) -> Signal:
+    count = element_as(product(shape[each] for each in dimensions), "float64")
+    scale = cast(1 / (count if how == 2 else apply("sqrt", count)), signal[0].dtype)
+    return tuple(b.compute(x.shape, b.dtype, lambda *i, x=x: x(*i) * scale if how else x(*i)) for x in signal)
+
+
+def _transform(b: Builder, x: Signal, sign: int, kept: Index, length: Index | None = None, results: int = 2) -> Signal:
+    """The first `kept` terms, of the real part alone if `results` is 1. Zeros fill the signal up to `length`."""
+    length = length or x[0].shape[-1]
+    terms = len(x) * results * x[0].shape[-1].bounds[1] * kept.bounds[1]
+    fixed = length.constant or 0
+    radix = max((each for each in range(2, min(_RADIX, math.isqrt(fixed)) + 1) if not fixed % each), default=0)
+    if terms <= (_MOST_TERMS if radix else _MOST_TERMS_OF_ANY):
+        return _by_matmul(b, x, sign, kept, length, results)
+    if radix:
+        return _by_factors(b, x, sign, kept, radix, fixed // radix, results)
+    return _by_convolution(b, x, sign, kept, length)[:results]
+
+
+def _turns(b: Builder, count: Index, sign: int, dtype: str) -> Callable[[Index], Pair]:
+    """From a whole number of `count`ths of a turn to its cosine and sine, which are exact at the quarters."""
+
+    def table(function: str, zero_at: int) -> Tensor:
+        def element(at: Index) -> Value:
+            angle = element_as(at, "float64") / element_as(count, "float64") * (2 * math.pi * sign)
+            return where(inside((4 * at + zero_at * count) % (2 * count), 1), 0, apply(function, angle))
+
+        return b.statistic([count], dtype, element)
+
+    cosines, sines = table("cos", 1), table("sin", 0)
+    return lambda at: (cosines(at % count), sines(at % count))
+
+
+def _times(left: Sequence[Value], right: Pair) -> Pair:
+    if len(left) == 1:
+        return left[0] * right[0], left[0] * right[1]
+    return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
+
+
+def _computed(b: Builder, shape: Sequence[IndexLike], dtype: str, element: Callable[..., Pair]) -> Signal:
+    return tuple(b.statistic(shape, dtype, lambda *i, part=part: element(*i)[part]) for part in range(2))
+
+
+def _padded(x: Tensor, index: Sequence[Index]) -> Value:
+    real = inside(index[-1], x.shape[-1])
+    return where(real, guarded(x(*index), real), 0)
+
+
+def _by_matmul(b: Builder, x: Signal, sign: int, kept: Index, length: Index, results: int) -> Signal:
+    (*rows, given), dtype = x[0].shape, dtypes.computed_as(x[0].dtype)
+    turns = _turns(b, length, sign, dtype)
+
+    def side_by_side(*index: Index) -> Value:
+        late = non_negative(index[-1] - given)
+        return where(late, guarded(x[-1](*index[:-1], index[-1] - given), late), guarded(x[0](*index), ~late))
+
+    def weight(output: Index, depth: Index) -> Value:
+        cosine, sine = turns(output % kept * (depth % given))
+        takes, gives = non_negative(depth - given), non_negative(output - kept)  # the imaginary part
+        return where(gives, where(takes, cosine, sine), where(takes, -sine, cosine))
+
+    matrix = b.statistic([results * kept, len(x) * given], dtype, weight)
+    operands = formula_of([*rows, len(x) * given], side_by_side), matrix.formula
+    both = b.add(Linear(*operands, None), [*rows, results * kept], dtype, keeps_precision=True)
+    return tuple(view(both, [*rows, kept], lambda *i, n=n: both(*i[:-1], n * kept + i[-1])) for n in range(results))
+
+
+def _by_factors(b: Builder, x: Signal, sign: int, kept: Index, first: int, second: int, results: int) -> Signal:
+    rows, dtype = x[0].shape[:-1], dtypes.computed_as(x[0].dtype)
+    columns = tuple(
+        view(part, [*rows, second, first], lambda *i, part=part: _padded(part, [*i[:-2], i[-1] * second + i[-2]]))
+        for part in x
+    )
+    inner, turns = _transform(b, columns, sign, as_index(first)), _turns(b, as_index(first * second), sign, dtype)
+    twiddles = _computed(b, [first, second], dtype, lambda k, j: turns(k * j))
+
+    def turned(*i: Index) -> Pair:
+        return _times([part(*i[:-2], i[-1], i[-2]) for part in inner], (twiddles[0](*i[-2:]), twiddles[1](*i[-2:])))
+
+    outer = _transform(
+        b, _computed(b, [*rows, first, second], dtype, turned), sign, (kept - 1) // first + 1, None, results
+    )
+    # A copy in order, which the transposed view that follows from it would not be.
+    ordered = (b.statistic([*rows, y.shape[-1], first], dtype, transposed(y)) for y in outer)
+    return tuple(view(y, [*rows, kept], lambda *i, y=y: y(*i[:-1], i[-1] // first, i[-1] % first)) for y in ordered)
+
+
+def _by_convolution(b: Builder, x: Signal, sign: int, kept: Index, length: Index) -> Signal:
+    """A dynamic length always pays for the longest."""
+    rows, dtype = x[0].shape[:-1], dtypes.computed_as(x[0].dtype)
+    size = as_index(1 << (2 * length.bounds[1] - 2).bit_length())
+    turns = _turns(b, 2 * length, sign, dtype)
+    chirps = _computed(b, [length], dtype, lambda at: turns(at * at))
+
+    def chirp(at: Index) -> Pair:
+        return _padded(chirps[0], [at]), _padded(chirps[1], [at])
+
+    def mirrored(at: Index) -> Pair:
+        real, imaginary = chirp(minimum(at, size - at))
+        return real / element_as(size, dtype), -imaginary / element_as(size, dtype)
+
+    spread = _computed(b, [*rows, size], dtype, lambda *i: _times([_padded(part, i) for part in x], chirp(i[-1])))
+    left, right = _transform(b, spread, -1, size), _transform(b, _computed(b, [size], dtype, mirrored), -1, size)
+
+    def multiplied(*i: Index) -> Pair:
+        return _times([part(*i) for part in left], (right[0](i[-1]), right[1](i[-1])))
+
+    sums = _transform(b, _computed(b, [*rows, size], dtype, multiplied), 1, as_index(kept.bounds[1]))
+    return _computed(b, [*rows, kept], dtype, lambda *i: _times([part(*i) for part in sums], chirp(i[-1])))

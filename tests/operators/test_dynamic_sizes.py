@@ -1,0 +1,78 @@
+"""Ordinary code, at every size that its dims allow."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from support.modules import compile_module
+from torch import nn
+from torch.nn import functional
+
+from buildtool.errors import Error
+
+
+class Model(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layer = function, nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.function(self, x, x.shape[1])
+
+
+def windows(self, x, n):
+    return functional.pad(x, (0, 0, 0, -n % 8)).view(2, -1, 8, 4).softmax(2).flatten(1, 2)[:, :n]
+
+
+def resized(self, x, n):
+    return functional.interpolate(x.mT, scale_factor=0.7, mode="linear")
+
+
+def branching(self, x, n):
+    return self.layer(x)[:, -20:] * 2 if n > 30 else self.layer(x[:, 1:] + x[:, :-1]) if n % 2 else x.sum(1, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "graphs"),
+    [
+        (lambda self, x, n: self.layer(x[:, :16]) + x[:, -16:], 1, 1),
+        (windows, 1, 1),
+        (lambda _, x, n: x.topk(torch.sym_int(n * 0.7), 1)[0], 2, 1),
+        (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
+        (lambda _, x, n: x[:, : torch.sym_int(n**0.5)] * 2, 1, 1),
+        (resized, 2, 1),
+        (lambda self, x, n: functional.conv1d(x.mT, self.layer.weight[..., None].repeat(1, 1, 3), padding=n // 4 + 1), 1, 1),
+        (lambda self, x, n: (self.layer(x).softmax(1), x.sum(1), torch.cat([x, x.new_ones(2, 1, 4)], 1).amax(1)), 0, 1),
+        (branching, 1, 3),
+    ],
+)
+def test_every_size_matches_eager(tmp_path, function, low, graphs):
+    model = Model(function)
+    built = compile_module(model, tmp_path, {"x": ("float32", [2, "n", 4])}, {"n": (low, 200)})
+    library = built.model
+    for n in range(low, 201):
+        found, expected = library(x := torch.randn(2, n, 4)), model(x)
+        for ours, theirs in zip(found.values(), expected if isinstance(expected, tuple) else [expected], strict=True):
+            torch.testing.assert_close(ours, torch.as_tensor(theirs, dtype=ours.dtype), atol=1e-4, rtol=1e-4)
+    assert len(built.program.entries[0].graphs) == graphs
+
+
+def test_graphs_are_tuned_and_run_on_both_back_ends(tmp_path, target):
+    inputs, options = {"x": ("float32", [2, "n", 4])}, {"timed": target == "cpu", "target": target}
+    built = compile_module(Model(branching), tmp_path, inputs, {"n": 40}, precision="bf16", **options)
+    built.assert_matches_eager()
+
+
+def test_a_shape_may_hold_a_product(tmp_path):
+    class Tokens(nn.Module):
+        def forward(self, tokens, image):
+            return tokens[1:].view(*image.shape, 3) * image[..., None] + tokens[0]
+
+    inputs = {"tokens": ("float32", ["h*w + 1", 3]), "image": ("float32", ["h", "w"])}
+    library = compile_module(Tokens(), tmp_path, inputs, {"h": 5, "w": 6}).model
+    for h, w in itertools.product(range(1, 6), range(1, 7)):
+        given = torch.randn(h * w + 1, 3), torch.randn(h, w)
+        torch.testing.assert_close(library(*given)["output_0"], Tokens()(*given))
+    with pytest.raises(Error, match=r"has size 8 on axis 0, but h\*w\+1 is 7"):
+        library(torch.ones(8, 3), torch.ones(2, 3))

@@ -1,0 +1,63 @@
+"""Factorisations of batches of small matrices."""
+
+import pytest
+import torch
+from compiler.harness import assert_matches
+from support.modules import compile_module
+from torch import linalg, nn
+
+from buildtool.errors import Error
+from operators.checking import built, check, randn
+
+
+@pytest.mark.parametrize(("size", "where"), [(3, "cpu"), (9, "cpu"), (5, "sm_90")])
+def test_elimination(size, where):
+    def solved(a, b):
+        positive = a @ a.mT + torch.eye(size)
+        lower = linalg.cholesky(positive)
+        return linalg.inv(a), linalg.solve(a, b), linalg.det(a), *linalg.slogdet(a), *linalg.qr(b), lower
+
+    a = randn(7, size, size) * 0.3 + torch.eye(size).roll(1, 0) * 2
+    check(solved, [a, randn(7, size, 2)], target=where)
+
+
+@pytest.mark.parametrize(("rows", "columns", "where"), [(3, 3, "cpu"), (20, 33, "cpu"), (3, 2, "sm_90")])
+def test_jacobi_on_hard_matrices(rows, columns, where):
+    def factorised(a):
+        return *linalg.svd(a, full_matrices=False), *linalg.eigh(a.mT @ a)
+
+    a = randn(6, rows, columns)
+    a[0], a[1], a[2], a[3], a[4] = 0, torch.eye(rows, columns), 1, a[3] * 1e-15, a[4] * torch.logspace(0, -6, columns)
+    a[5] *= 1e15
+    with built(factorised, [a], where) as library:
+        u, s, vh, values, vectors = library(a)
+    scale = a.abs().amax((1, 2), True).clamp(min=1e-30)
+    squares, identity = (a / scale).mT @ (a / scale), torch.eye(columns).expand(6, -1, -1)
+    few, values = identity[:, : s.shape[1], : s.shape[1]], values[:, None] / scale / scale
+    found = u * s[:, None] @ vh / scale, u.mT @ u, vh @ vh.mT, s / scale[:, 0], vectors.mT @ vectors
+    assert_matches(found, [a / scale, few, few, linalg.svdvals(a / scale), identity], atol=2e-5)
+    assert_matches([vectors * values @ vectors.mT, values[:, 0]], [squares, linalg.eigvalsh(squares)], atol=2e-4)
+
+
+class Aligner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        u, _, vh = linalg.svd(x.mT @ self.layer(x).tanh())
+        return u @ vh * linalg.det(u @ vh)[:, None, None], linalg.eigh(x.mT @ x).eigenvectors
+
+
+def test_the_gate_gives_eager_our_signs(tmp_path):
+    torch.manual_seed(0)
+    inputs = {"x": ("float32", ["batch", "points", 3])}
+    compile_module(Aligner(), tmp_path, inputs, {"batch": 20, "points": (8, 50)}).assert_matches_eager()
+
+
+def test_a_singular_matrix_fails_the_call():
+    with built(lambda a: (linalg.inv(a), linalg.cholesky(a)), [torch.eye(2)]) as library:
+        with pytest.raises(Error, match="singular"):
+            library(torch.ones(2, 2))
+        with pytest.raises(Error, match="not positive definite"):
+            library(-torch.eye(2))
