@@ -24,9 +24,8 @@ from latency.timing import measure
 from models import ARCHITECTURES
 from support.modules import compile_module, request_for
 
-from buildtool.compiler.frontend.eager.examples import generated_inputs
+from buildtool.compiler.frontend.eager.examples import example_inputs
 from buildtool.compiler.frontend.loading.weights import perturb
-from buildtool.compiler.frontend.tensors import to_torch
 from buildtool.errors import Error
 from buildtool.loader import open_model
 from buildtool.package import accuracy
@@ -76,8 +75,7 @@ def matches(folder, target, effort, build):
 def is_faster(folder, name, precision):
     """Prints a row of Markdown: the median times at the largest sizes, untuned."""
     module, inputs, dims = made(name)
-    generated = generated_inputs(request_for(inputs, dims).entries[0], {"batch": 4, "length": 24}, 0)
-    tensors = {key: to_torch(item.tensor()) for key, item in generated.items()}
+    tensors = example_inputs(request_for(inputs, dims).entries[0], {"batch": 4, "length": 24}, 0)
     built = folder / f"{name}-{precision}-0"
     model = open_model(built / "library.so", built / "archive.safetensors", "test")
     calls = {"ours": partial(model, **tensors), "eager": partial(module, **tensors)}

@@ -42,7 +42,13 @@ def branching(self, x, n):
         (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
         (lambda _, x, n: x[:, : torch.sym_int(n**0.5)] * 2, 1, 1),
         (resized, 2, 1),
-        (lambda self, x, n: functional.conv1d(x.mT, self.layer.weight[..., None].repeat(1, 1, 3), padding=n // 4 + 1), 1, 1),
+        (
+            lambda self, x, n: functional.conv1d(
+                x.mT, self.layer.weight[..., None].repeat(1, 1, 3), padding=n // 4 + 1
+            ),
+            1,
+            1,
+        ),
         (lambda self, x, n: (self.layer(x).softmax(1), x.sum(1), torch.cat([x, x.new_ones(2, 1, 4)], 1).amax(1)), 0, 1),
         (branching, 1, 3),
     ],

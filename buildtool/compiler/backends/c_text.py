@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from buildtool.compiler.ir.index import Atom, Binary, Index, Symbol, never_negative, spell_index
 
+_LONGEST_REPEATED = 24  # atoms
 C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double", "float16": "float16", "bfloat16": "bfloat16"}
 
 
@@ -25,8 +26,13 @@ def size_name(symbol: Symbol) -> str:
     return "n_" + "".join(c if c.isascii() and (c.isalnum() or c == "_") else f"_{ord(c):x}_" for c in symbol.name)
 
 
-def c_index(index: Index, spell_other: Callable[[Atom], str] | None = None) -> str:
-    """An int64_t expression. `spell_other` gives axes and indices that come from data."""
+def c_index(
+    index: Index, spell_other: Callable[[Atom], str] | None = None, name: Callable[[Index], str] | None = None
+) -> str:
+    """An int64_t expression. `spell_other` gives axes and indices from data, and `name` a variable for a long part."""
+
+    def part(side: Index) -> str:
+        return name(side) if name and side.length > _LONGEST_REPEATED else c_index(side, spell_other, name)
 
     def spell(atom: Atom) -> str:
         if isinstance(atom, Symbol):
@@ -34,7 +40,7 @@ def c_index(index: Index, spell_other: Callable[[Atom], str] | None = None) -> s
         if not isinstance(atom, Binary):
             assert spell_other, f"{index} is not a size"
             return spell_other(atom)
-        left, right = c_index(atom.left, spell_other), c_index(atom.right, spell_other)
+        left, right = part(atom.left), part(atom.right)
         if atom.op in ("min", "max"):
             return f"bt_{atom.op}({left}, {right})"
         if not never_negative(atom.right - 1):

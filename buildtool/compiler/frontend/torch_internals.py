@@ -126,6 +126,17 @@ def portable_lstm() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(had_mkldnn)
 
 
+@contextlib.contextmanager
+def uncompiled_flex_attention() -> Iterator[None]:
+    """Eager's goes through `torch.compile`, which refuses the gate's dispatch modes. This runs what it would reach."""
+    if (module := sys.modules.get("torch.nn.attention.flex_attention")) is None:
+        yield
+        return
+    reference = sys.modules["torch._higher_order_ops.flex_attention"].math_attention
+    with patch.multiple(module, _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True, flex_attention_hop=reference):
+        yield
+
+
 def without_stack_traces() -> Any:
     """Tracing is a fifth faster if nodes do not record their source lines. An older torch ignores this."""
     return patch("torch.fx.config.do_not_emit_stack_traces", True, create=True)
@@ -142,6 +153,25 @@ def wrapper_tensor(kind: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory. Unlike `data_ptr()`, it works for fake and empty tensors."""
     return int(tensor.untyped_storage()._cdata)
+
+
+class Differentiates(BaseException):
+    """Not an Exception, which the model might catch."""
+
+
+@contextlib.contextmanager
+def raising_on_autograd() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        transforms = "torch._functorch.eager_transforms.{}_increment_nesting"
+        for name in ("torch.autograd._engine_run_backward", *map(transforms.format, ("grad", "jvp"))):
+            stack.enter_context(patch(name, side_effect=Differentiates))
+        yield
+
+
+def export_below_autograd(*arguments: Any, **options: Any) -> Any:
+    """As `torch.export.export`, but it sees backward passes too. Composite operators, such as `linear`, come apart."""
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return importlib.import_module("torch.export._trace")._export(*arguments, pre_dispatch=False, **options)
 
 
 def next_autograd_sequence_number() -> int:

@@ -188,6 +188,11 @@ class Softmax(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class SafeSoftmax(Softmax):
+    """A row of nothing but minus infinity gives zeros, and not NaN."""
+
+
+@dataclass(frozen=True, eq=False)
 class Linear(Operation):
     """`x` [..., K] times `weight` [N, K] transposed, plus `bias` [N]."""
 

@@ -161,6 +161,12 @@ class Index(Term):
         return max([sum(terms), *(side.reach for side in sides)])
 
     @cached_property
+    def length(self) -> int:
+        """How many atoms it has when it is written out, with shared parts repeated."""
+        atoms = (atom for monomial, _ in self.terms for atom in monomial)
+        return sum(1 + atom.left.length + atom.right.length if isinstance(atom, Binary) else 1 for atom in atoms)
+
+    @cached_property
     def divisor(self) -> int:
         """A number that always divides this one; 0 for zero itself."""
         return math.gcd(*(c * math.prod(getattr(atom, "multiple_of", 1) for atom in m) for m, c in self.terms))
@@ -454,7 +460,7 @@ def _multiply(left: Index, right: Index) -> Index:
         if isinstance(atom, Binary) and atom.op == "div" and (divisor := atom.right.constant):
             factor, rest = result.split(atom)
             if atom.left.divisor % divisor == 0 and all(c % divisor == 0 for _, c in factor.terms):
-                return factor // divisor * atom.left + rest
+                return Index(tuple((monomial, c // divisor) for monomial, c in factor.terms)) * atom.left + rest
     return result
 
 

@@ -50,6 +50,7 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Variable: control.lower_variable,
     graph.Region: _lower_region,
     graph.Softmax: loops.lower_softmax,
+    graph.SafeSoftmax: loops.lower_softmax,
     graph.Dequantise: weight_only.lower_dequantise,
     graph.Linear: matmul.lower_linear,
     graph.MatMul: matmul.lower_matmul,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from buildtool.compiler.ir.graph import Attend, AttendBackward, Node
-from buildtool.compiler.ir.index import ONE, Axis, product, unflatten
+from buildtool.compiler.ir.graph import Attend, AttendBackward, MatMul, Node, SafeSoftmax, Softmax
+from buildtool.compiler.ir.index import ONE, Axis, Shape, product, unflatten
 from buildtool.compiler.ir.kernel import Attention, AttentionBackward, Store, result_slot
 from buildtool.compiler.ir.value import PAIR_SLOTS, TRUE, Formula, Slot, cast, replace_terms
 from buildtool.compiler.lowering.context import Context
-from buildtool.compiler.lowering.matmul import choose_operands
+from buildtool.compiler.lowering.loops import lower_softmax
+from buildtool.compiler.lowering.matmul import choose_operands, lower_matmul
 from buildtool.compiler.lowering.rules import FP32_OPERANDS
 from buildtool.compiler.precision import DTYPES
 
@@ -20,6 +23,9 @@ def lower_attention(context: Context, node: Node, attend: Attend) -> None:
     axes = batch, head, row, column, key_axis, depth = tuple(map(Axis, names, extents))
     operands = choose_operands(context, node, depth.extent, _storage_of(node))
     dtype = operands.right
+    if attend.variant != "statistics" and not context.rules.holds_heads(dtype, depth.extent, column.extent):
+        _lower_unfused(context, node, attend)
+        return
     query, key, value = (context.operand(x, dtype, even=[2]) for x in (attend.query, attend.key, attend.value))
     slot = Slot("product", (batch, head, row, key_axis))
     score = replace_terms(attend.score(batch, head, row, key_axis), {Slot("product", ()): slot})
@@ -32,6 +38,21 @@ def lower_attention(context: Context, node: Node, attend: Attend) -> None:
         node,
         Attention(*axes, *loads, score, key_axis.extent, attend.variant, operands.arithmetic, (store,)),  # type: ignore[call-arg, arg-type]
     )
+
+
+def _lower_unfused(context: Context, node: Node, attend: Attend) -> None:
+    def step(name: str, shape: Shape, operation: Any, lower: Callable[..., None]) -> Formula:
+        part = replace(node, name=f"{node.name} {name}", dtype="float32", shape=shape, operation=operation)
+        context.storage[part.name] = "float32"
+        lower(context, part, operation)
+        return part.formula
+
+    *outer, key, depth = attend.key.axes
+    axes, keys = attend.score.axes, Formula((*outer, depth, key), attend.key.value)
+    products = step("products", attend.score.shape, MatMul(attend.query, keys), lower_matmul)
+    scores = Formula(axes, replace_terms(attend.score.value, {Slot("product", ()): products(*axes)}))
+    softmax = (SafeSoftmax if attend.variant == "zeros" else Softmax)(scores)
+    lower_matmul(context, node, MatMul(step("shares", scores.shape, softmax, lower_softmax), attend.value))
 
 
 def _storage_of(node: Node) -> str | None:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import math
+
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Check, Compute, Node, Origin, Overwrite, Softmax, Source, SourceRole, Update
+from buildtool.compiler.ir.graph import (
+    Check,
+    Compute,
+    Node,
+    Origin,
+    Overwrite,
+    SafeSoftmax,
+    Softmax,
+    Source,
+    SourceRole,
+    Update,
+)
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, Indirect
 from buildtool.compiler.ir.kernel import Store
 from buildtool.compiler.ir.program import Role
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import Formula, ReduceOp, Value, apply, cast, const, reduce
+from buildtool.compiler.ir.value import Formula, ReduceOp, Value, apply, cast, const, reduce, where
 from buildtool.compiler.lowering.context import Context
 
 _ROLES: dict[SourceRole, Role] = {"input": "input", "state": "state", "parameter": "raw", "constant": "raw"}
@@ -63,4 +76,6 @@ def lower_softmax(context: Context, node: Node, softmax: Softmax) -> None:
 
     largest = statistic("max", x(*rows, along))
     summed = statistic("add", apply("exp", x(*rows, along) - largest))
-    context.compute(node, Formula(x.axes, cast(apply("exp", x.value - largest) * (1 / summed), node.dtype)))
+    share = apply("exp", x.value - largest) * (1 / summed)
+    share = where(apply("eq", largest, -math.inf), 0, share) if isinstance(softmax, SafeSoftmax) else share
+    context.compute(node, Formula(x.axes, cast(share, node.dtype)))

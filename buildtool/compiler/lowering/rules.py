@@ -59,6 +59,10 @@ class Rules(ABC):
         """Whether a linear layer with one input row is better as a reduction than as a GEMM."""
         return False
 
+    def holds_heads(self, dtype: str, *sizes: Index) -> bool:
+        """Whether fused attention has a configuration for heads of these sizes."""
+        return True
+
 
 class CpuRules(Rules):
     calls_c = packs_panels = uses_winograd = True
@@ -118,6 +122,11 @@ class GpuRules(Rules):
         A reduction gives each output to one block, so a few very long sums are still left to a split-K GEMM.
         """
         return depth.bounds[1] <= LONGEST_HELD_ROW or columns.bounds[0] >= self._target.multiprocessors
+
+    def holds_heads(self, dtype: str, *sizes: Index) -> bool:
+        """The smallest tiles still hold whole heads in shared memory, and in fp32 both halves of each number."""
+        padded = sum(1 << (size.bounds[1] - 1).bit_length() for size in sizes)
+        return padded <= 512 or padded * (232 if dtype == "float32" else 50) <= self._target.shared_bytes
 
 
 def rules_for(target: Target) -> Rules:

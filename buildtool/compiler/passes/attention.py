@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Attend, Compute, Function, MatMul, Node, Softmax
+from buildtool.compiler.ir.graph import Attend, Compute, Function, MatMul, Node, SafeSoftmax, Softmax
 from buildtool.compiler.ir.index import Index, dense_strides, flatten, product, unflatten
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import (
@@ -86,7 +86,7 @@ def _match(node: Node, nodes: dict[str, Node], read_once: set[str]) -> Attend | 
                 Formula(keyed, right),
                 Formula(valued, second.right(*batch, valued[2], valued[3])),
                 Formula(axes, rest),
-                "plain",
+                "zeros" if isinstance(softmax, SafeSoftmax) else "plain",
             )
     return None
 

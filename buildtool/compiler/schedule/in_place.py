@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from buildtool.compiler.ir.index import ONE, Axis
 from buildtool.compiler.ir.kernel import Body, rename_buffers
 from buildtool.compiler.ir.loop_program import LoopProgram
@@ -10,41 +12,39 @@ from buildtool.compiler.ir.value import TRUE, Load
 
 
 def write_in_place(program: LoopProgram) -> None:
-    for copy in list(program.nests):
-        pair = _copied(program, copy.body)
-        if pair is None or pair[0] in program.whole or program.buffers[pair[0]].role != "scratch":
+    """Works backwards, so that a chain of updates, each from a copy of the one before, is renamed only once."""
+    nests, dropped = program.nests, set[int]()
+    touching: dict[str, list[int]] = defaultdict(list)
+    for number, nest in enumerate(nests):
+        for name in nest.body.buffers_touched:
+            touching[name].append(number)
+
+    def is_update(name: str) -> bool:
+        return program.buffers[name].role == "scratch" and name not in program.whole and name not in program.pinned
+
+    def spent_base(name: str) -> str | None:
+        """The update from which this one starts as a copy, if nothing needs it after that."""
+        pair = _copied(program, nests[first := touching[name][0]].body)
+        return pair[0] if pair and pair[1] == name and is_update(pair[0]) and touching[pair[0]][-1] == first else None
+
+    for at in reversed(range(len(nests))):
+        if at in dropped or (pair := _copied(program, nests[at].body)) is None or not is_update(pair[0]):
             continue
-        if pair[0] in program.pinned:
-            continue
-        source, destination = pair
-        chain = [source]
-        # A chain of updates starts each from a copy of the one before.
-        while (base := _base_of(program, chain[-1])) and base != destination and _is_spent(program, base, chain[-1]):
+        chain, destination = [pair[0]], pair[1]
+        while (base := spent_base(chain[-1])) and base != destination:
             chain.append(base)
-        names = dict.fromkeys(chain, destination)
-        touching = [n for n, nest in enumerate(program.nests) if nest.body.buffers_touched & names.keys()]
-        span = program.nests[touching[0] : touching[-1] + 1]
-        start = span[0] if _copied(program, span[0].body) == (destination, chain[-1]) else None
-        others = [nest for nest in span if nest is not copy and nest is not start]
+        own = sorted({number for name in chain for number in touching[name]})
+        start = own[0] if _copied(program, nests[own[0]].body) == (destination, chain[-1]) else None
+        others = (nests[n] for n in range(own[0], own[-1] + 1) if n not in (at, start) and n not in dropped)
         if any(destination in nest.body.buffers_touched or isinstance(nest.step, Opening | Leave) for nest in others):
             continue
-        for nest in span:
-            nest.body = rename_buffers(nest.body, names)
+        names = dict.fromkeys(chain, destination)
+        for number in own:
+            nests[number].body = rename_buffers(nests[number].body, names)
+        dropped.update(n for n in own if _copied(program, nests[n].body) == (destination, destination))
+        touching[destination] = sorted({*touching[destination], *own} - dropped)
         program.whole.discard(destination)
-        program.nests = [nest for nest in program.nests if _copied(program, nest.body) != (destination, destination)]
-
-
-def _base_of(program: LoopProgram, name: str) -> str | None:
-    first = next(nest for nest in program.nests if name in nest.body.buffers_written)
-    pair = _copied(program, first.body)
-    return pair[0] if pair else None
-
-
-def _is_spent(program: LoopProgram, base: str, successor: str) -> bool:
-    """Whether `base` is an update that nothing needs once `successor` has copied it."""
-    last = next(nest for nest in reversed(program.nests) if base in nest.body.buffers_touched)
-    updated = program.buffers[base].role == "scratch" and base not in program.whole | program.pinned
-    return updated and _copied(program, last.body) == (base, successor)
+    program.nests = [nest for number, nest in enumerate(nests) if number not in dropped]
 
 
 def _copied(program: LoopProgram, body: Body) -> tuple[str, str] | None:

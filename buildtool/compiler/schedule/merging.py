@@ -23,8 +23,10 @@ def attach_epilogues(program: LoopProgram, to_rows: bool = False) -> None:
     for nest in program.nests:
         at = max((last_writer.get(name, -1) for name in nest.body.buffers_read), default=-1)
         moved = _as_further_passes if to_rows and row_depths(nest.body) else _as_epilogue
-        stores = moved(program, kept[at].body, nest.body) if at >= 0 and _may_pass(nest, kept[at:]) else None
-        if stores is None or not _absorb(kept[at], nest, _followed_by(kept[at].body, stores)):
+        is_free = at >= 0 and not nest.step and _may_pass(nest, kept[at + 1 :])
+        stores = moved(program, kept[at].body, nest.body) if is_free else None
+        is_safe = stores is not None and all(_stays_clear(kept[at].body, store) for store in stores)
+        if stores is None or not is_safe or not _absorb(kept[at], nest, _followed_by(kept[at].body, stores)):
             at = len(kept)
             kept.append(nest)
         last_writer.update(dict.fromkeys(nest.body.buffers_written, at))
@@ -110,6 +112,20 @@ def _may_pass(nest: LoopNest, others: Sequence[LoopNest]) -> bool:
         return False
     written = nest.body.buffers_written
     return all(written.isdisjoint(other.body.buffers_touched) for other in others)
+
+
+def _stays_clear(body: Body, store: Store) -> bool:
+    """Whether the body leaves alone what the store writes. It may write other columns of the same rows."""
+    if store.buffer not in body.buffers_touched:
+        return True
+    if store.buffer in body.buffers_read or not body.is_parallel_loop:
+        return False
+
+    def is_beside(other: Store) -> bool:
+        pairs = zip(store.index, other.index, strict=True)
+        return any(None not in (mine.constant, theirs.constant) and mine is not theirs for mine, theirs in pairs)
+
+    return all(is_beside(other) for other in body.stores if other.buffer == store.buffer)
 
 
 def _absorb(host: LoopNest, guest: LoopNest, body: Body) -> bool:

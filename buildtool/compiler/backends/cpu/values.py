@@ -84,7 +84,7 @@ class Values(Emitter):
             # Sizes and loop variables have 64 bits. A lane has 32, which the C compiler vectorises better.
             return atom.name if atom not in self._counts else "lane" if index.reach < 2**31 else "(int64_t)lane"
 
-        return c_index(index, spell_atom)
+        return c_index(index, spell_atom, lambda part: self.element(FromIndex(part)))
 
     def address(self, buffer: str, offset: Index) -> str:
         """Adds the offset a loop at a time, so that divisions stay outside the loops that do not need them."""

@@ -24,7 +24,7 @@ from buildtool.compiler.frontend.capture.branches import (
 from buildtool.compiler.frontend.capture.discovery import discover_state
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
 from buildtool.compiler.frontend.capture.rewrites import rewritten
-from buildtool.compiler.frontend.capture.size_search import Undecided, symbol_of
+from buildtool.compiler.frontend.capture.size_search import Undecided, holds_at, symbol_of
 from buildtool.compiler.frontend.capture.state import State
 from buildtool.compiler.frontend.capture.tracing import (
     DynamicShapes,
@@ -108,29 +108,41 @@ class _Capture:
 
     def _by_region(self, start: Callable[[], object]) -> list[ExportedEntry]:
         """Traces at sizes that no graph covers yet, until there are none."""
-        graphs, reasons, uncovered = list[ExportedEntry](), list[Branches](), sympy.true
+        graphs, regions, reasons, uncovered = list[ExportedEntry](), list[SizeRegion](), list[Branches](), sympy.true
         while sizes := self._uncovered_sizes(uncovered):
-            if graphs and self._request.rewrites:
-                raise Branches(f"passes.add needs one graph for every size, and {reasons[0]}")
-            if len(graphs) == MOST_GRAPHS or self._fixes_a_long_dim(graphs):
+            if len(graphs) == MOST_GRAPHS or self._fixes_a_long_dim(regions):
                 raise Branches(
                     f"{self._entry.method}() would need over {MOST_GRAPHS} graphs for its sizes: {reasons[-1]}"
                 )
             trial, ones = Trial(self._entry, sizes), [dim for dim in self._dims if is_one(self._entry, dim.name, sizes)]
             program, recorder = self._traced_freely(trial, [dim for dim in self._dims if dim not in ones], start)
-            domain = sympy.And(uncovered, *(sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in ones))
+            domain = sympy.And(*(sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in ones))
             check = GraphCheck(self._eager, self._state, trial, self._dims, self._others, start, domain)
             reasons += check.narrow_domain(program, recorder)
             fixed = {name: size for name, size in sizes.items() if self._is_fixed(check.domain, name, size)}
             region = SizeRegion(check.domain, tuple(check.checked_corners(program)), fixed)
-            graphs.append(replace(self._exported(program, check.cheapest_alike(recorder)), region=region))
+            graphs.append(self._exported(program, check.cheapest_alike(recorder)))
+            regions.append(region)
             if _result_types(program) != _result_types(graphs[0].program):
                 raise Branches(
                     f"the model's outputs have another number, rank or dtype at {spelled(sizes)} than at "
                     f"{spelled(self._first.sizes)}. Look for a squeeze() without an axis."
                 )
             uncovered &= ~check.domain
-        return graphs if len(graphs) > 1 else [replace(graphs[0], region=None)]
+        kept = self._without_overlaps(graphs, regions)
+        if len(kept) > 1 and self._request.rewrites:
+            raise Branches(f"passes.add needs one graph for every size, and {reasons[0]}")
+        return kept if len(kept) > 1 or kept[0].region.fixed else [replace(kept[0], region=None)]  # type: ignore[union-attr]
+
+    def _without_overlaps(self, graphs: list[ExportedEntry], regions: list[SizeRegion]) -> list[ExportedEntry]:
+        """A later graph may lack a guard that held by chance in an earlier one, and so serve for both."""
+        kept, uncovered = [], sympy.true
+        for graph, region in zip(reversed(graphs), reversed(regions), strict=True):
+            if sizes := self._uncovered_sizes(own := region.condition & uncovered):
+                examples = tuple(each for each in region.examples if holds_at(own, each)) or (sizes,)
+                kept.append(replace(graph, region=SizeRegion(own, examples, region.fixed)))
+            uncovered &= ~region.condition
+        return kept[::-1]
 
     def _uncovered_sizes(self, uncovered: Any) -> Sizes | None:
         try:
@@ -143,9 +155,8 @@ class _Capture:
     def _is_fixed(self, domain: Any, name: str, size: int) -> bool:
         return self._uncovered_sizes(domain & sympy.Ne(symbol_of(name), size)) is None
 
-    def _fixes_a_long_dim(self, graphs: list[ExportedEntry]) -> bool:
+    def _fixes_a_long_dim(self, regions: list[SizeRegion]) -> bool:
         """As a Python loop over it does. Tracing it further would only take time."""
-        regions = [each.region for each in graphs if each.region]
         long = (dim.name for dim in self._dims if dim.max - dim.min >= MOST_GRAPHS * dim.multiple_of)
         return len(regions) > 3 and any(all(name in each.fixed for each in regions) for name in long)
 

@@ -21,9 +21,15 @@ from buildtool.compiler.frontend.capture.trials import Trial
 from buildtool.compiler.frontend.capture.triton_kernels import intercepted_launches
 from buildtool.compiler.frontend.loading.lazy_weights import plain_parameters
 from buildtool.compiler.frontend.request import EntryRequest
-from buildtool.compiler.frontend.torch_internals import portable_lstm
+from buildtool.compiler.frontend.torch_internals import (
+    Differentiates,
+    export_below_autograd,
+    portable_lstm,
+    raising_on_autograd,
+)
 from buildtool.compiler.frontend.translation.translate import ATTRIBUTES
 from buildtool.compiler.options import Dim, Extent
+from buildtool.errors import CompileError
 
 DynamicShapes = tuple[dict[int, Any], ...]
 
@@ -37,16 +43,28 @@ def trace(
     after_call: Callable[[], object] = lambda: None,
 ) -> Any:
     """Leaves fake tensors in the model, so restore it afterwards. `after_call` sees it as the call left it."""
+
+    def exported(export: Callable[..., ExportedProgram], differentiates: bool) -> ExportedProgram:
+        return export(
+            _TracedEntry(state, trial.entry, recorder, after_call, differentiates),
+            tuple(trial.inputs().values()),
+            dynamic_shapes=(shapes,),
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+
     with torch.set_grad_enabled(gradients), intercepted_launches(), portable_lstm(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The tensor attribute")  # assigned in the trace, and known to be harmless
         with plain_parameters(state.model) as originals:
-            program: ExportedProgram = torch.export.export(
-                _TracedEntry(state, trial.entry, recorder, after_call),
-                tuple(trial.inputs().values()),
-                dynamic_shapes=(shapes,),
-                strict=False,
-                prefer_deferred_runtime_asserts_over_guards=True,
-            )
+            try:
+                with raising_on_autograd():
+                    program = exported(torch.export.export, gradients)
+            except Differentiates:
+                if gradients:
+                    raise CompileError(
+                        "'gradients' cannot differentiate a forward() that takes gradients itself"
+                    ) from None
+                program = exported(export_below_autograd, True)
     program.state_dict.update({name: originals.get(id(value), value) for name, value in program.state_dict.items()})
     return program
 
@@ -57,16 +75,23 @@ def attributes_of(state: State) -> dict[str, torch.Tensor]:
 
 
 class _TracedEntry(FlatEntry):
-    def __init__(self, state: State, entry: EntryRequest, recorder: GuardRecorder, after: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        state: State,
+        entry: EntryRequest,
+        recorder: GuardRecorder,
+        after: Callable[[], object],
+        differentiates: bool,
+    ) -> None:
         super().__init__(state.model, entry)
-        self.state, self.recorder, self.after = state, recorder, after
+        self.state, self.recorder, self.after, self.differentiates = state, recorder, after, differentiates
         self.add_module(ATTRIBUTES, holder := torch.nn.Module())
         for key, tensor in state.unregistered().items():
             holder.register_buffer(key, tensor)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self.recorder.recording(tensors), self.state.traced(getattr(self, ATTRIBUTES)), _traceable_data():
-            with stand_ins(bool(self.entry.loss)):
+            with stand_ins(self.differentiates):
                 results = super().forward(*tensors)
             # An output may be a buffer that is about to take its new value. A clone costs nothing once compiled.
             outputs = tuple(output.clone() for output in results)

@@ -15,7 +15,7 @@ from buildtool.compiler.frontend.capture.triton_kernels import intercepted_launc
 from buildtool.compiler.frontend.eager.graph_running import GraphRunner, Observer
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
 from buildtool.compiler.frontend.tensors import to_numpy
-from buildtool.compiler.frontend.torch_internals import is_view
+from buildtool.compiler.frontend.torch_internals import is_view, uncompiled_flex_attention
 from buildtool.compiler.frontend.translation.operators.randomness import SeededDraws
 from buildtool.compiler.frontend.translation.translate import ExportedEntry
 from buildtool.errors import CompileError
@@ -53,7 +53,12 @@ class EagerModel:
         inputs = {
             name: x.detach().requires_grad_() if loss and name in flat.entry.wrt else x for name, x in inputs.items()
         }
-        with torch.set_grad_enabled(bool(loss)), intercepted_launches(), without_fast_path():
+        with (
+            torch.set_grad_enabled(bool(loss)),
+            intercepted_launches(),
+            without_fast_path(),
+            uncompiled_flex_attention(),
+        ):
             with draws if self._draws_as_compiled else contextlib.nullcontext(), self._around(self):
                 outputs = self._outputs(flat, [inputs[tensor.name] for tensor in flat.entry.tensors], observe)
             self._calls_that_drew += bool(draws.draws)

@@ -13,6 +13,7 @@ from buildtool.compiler.frontend.translation.aliasing import Reference
 from buildtool.compiler.frontend.translation.builder import OperatorCall, Tensor, Unsupported, element_as, filled
 from buildtool.compiler.frontend.translation.counted_loops import at_turn
 from buildtool.compiler.frontend.translation.dispatch import Dispatcher
+from buildtool.compiler.frontend.translation.flex_attention import flex_attention
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Index
 from buildtool.compiler.ir.value import inside, where
@@ -134,6 +135,7 @@ CONTROL_FLOW: dict[str, Callable[..., list[Reference]]] = {
     "cond": cond,
     "while_loop": while_loop,
     "scan": scan,
+    "flex_attention": flex_attention,
     "map_impl": map_slices,
     "associative_scan": associative_scan,
 }

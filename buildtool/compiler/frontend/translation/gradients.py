@@ -26,6 +26,7 @@ from buildtool.compiler.frontend.translation.walking import refusal, walk
 from buildtool.compiler.ir.graph import Origin
 
 aten = torch.ops.aten
+_WIDEST_HEAD = 256  # whose tiles a GPU's shared memory holds
 
 
 class Tape(TranslationMode):
@@ -98,7 +99,8 @@ def _attention(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     is_static = all(isinstance(x.shape[-1], int) for x in (query, value)) and isinstance(scale, float | None)
-    if dropout_p or query.dtype == torch.float64 or query.dim() > 4 or not is_static:
+    is_wide = is_static and max(query.shape[-1], value.shape[-1]) > _WIDEST_HEAD
+    if dropout_p or is_wide or query.dtype == torch.float64 or query.dim() > 4 or not is_static:
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
         unfused = aten._scaled_dot_product_attention_math

@@ -15,12 +15,18 @@ from buildtool.compiler.frontend.torch_internals import OpOverload, portable_lst
 
 
 def normalise(program: ExportedProgram) -> ExportedProgram:
-    """Inserts the explicit casts of any `torch.autocast`. That retraces the model, so other programs are left alone."""
-    if not any(_name(node) == "wrap_with_autocast" and node.args[2] for node in calls(program.graph_module)):
+    """Inserts the casts of any `torch.autocast`, and resolves `vmap`. That retraces, so others are left alone."""
+    if not any(_needs_retracing(node) for node in calls(program.graph_module)):
         return program
     with warnings.catch_warnings(), portable_lstm():
         warnings.simplefilter("ignore")
         return program.run_decompositions({})
+
+
+def _needs_retracing(node: Node) -> bool:
+    return _name(node) in ("_add_batch_dim", "flat_apply") or (
+        _name(node) == "wrap_with_autocast" and bool(node.args[2])
+    )
 
 
 def calls(module: GraphModule) -> Iterator[Node]:

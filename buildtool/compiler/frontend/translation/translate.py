@@ -62,7 +62,7 @@ class SizeRegion:
     """The sizes that one of an entry's graphs serves."""
 
     condition: Any  # in sympy, of the dims
-    examples: tuple[dict[str, int], ...]  # the traced sizes come first
+    examples: tuple[dict[str, int], ...]
     fixed: dict[str, int]  # the dims that have only one size here
 
 

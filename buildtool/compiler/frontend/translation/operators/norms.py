@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as
 from buildtool.compiler.frontend.translation.operators.reductions import Reduction
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import along_last, reshaped, transposed
-from buildtool.compiler.ir.graph import Softmax
+from buildtool.compiler.ir.graph import SafeSoftmax, Softmax
 from buildtool.compiler.ir.index import ZERO, Index, product
 from buildtool.compiler.ir.value import Value, apply
 
@@ -124,11 +125,14 @@ def _as_result_dtype(b: Builder, x: Tensor) -> Tensor:
     return x if x.dtype == b.dtype else b.result(x)
 
 
-@translates("softmax.int", "_softmax")
-def softmax(b: Builder, x: Tensor, dimension: int, dtype: Any = None) -> Tensor:
+def _softmax(kind: type[Softmax], b: Builder, x: Tensor, dimension: int, dtype: Any = None) -> Tensor:
     x = _as_result_dtype(b, x)
     last = along_last(x, dimension)
-    return reshaped(transposed(b.add(Softmax(last.formula), last.shape, b.dtype), dimension), b.shape)
+    return reshaped(transposed(b.add(kind(last.formula), last.shape, b.dtype), dimension), b.shape)
+
+
+translates("softmax.int", "_softmax")(partial(_softmax, Softmax))
+translates("_safe_softmax")(partial(_softmax, SafeSoftmax))
 
 
 @translates("log_softmax.int", "_log_softmax")
