@@ -42,6 +42,7 @@ def branching(self, x, n):
         (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
         (lambda _, x, n: x[:, : torch.sym_int(n**0.5)] * 2, 1, 1),
         (resized, 2, 1),
+        (lambda _, x, n: (functional.avg_pool1d(x.mT, n), functional.max_pool2d(x, (n // 2, 2))), 2, 1),
         (
             lambda self, x, n: functional.conv1d(
                 x.mT, self.layer.weight[..., None].repeat(1, 1, 3), padding=n // 4 + 1

@@ -76,3 +76,79 @@ def test_packed_sequences(tmp_path, kind, total):
     built.assert_matches_eager()
     with pytest.raises(Error, match="lengths must be positive"):
         built.model(x=torch.ones(2, 4, 3), lengths=torch.tensor([3, 0]))
+
+
+class Loop(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.cell = function, nn.GRUCell(4, 4)
+        self.register_buffer("kept", torch.zeros(2, 4))
+
+    def forward(self, x):
+        return self.function(self, x, x.shape[1])
+
+
+def appends(self, x, n):
+    h = first = x[:, 0]
+    outputs = [h * 2]
+    for t in range(n):
+        h = self.cell(x[:, t] + first, h)
+        outputs.append(last := h.sin() * t)
+    return torch.stack(outputs, dim=-2), h, last
+
+
+def writes(self, x, n):
+    y, state = torch.zeros_like(x), {"a": torch.ones(2, 4), "b": x[:, 0]}
+    for t in reversed(range(0, n, 2)):
+        state = {"a": state["b"] * 0.5 + x[:, t], "b": state["a"].tanh()}
+        y[:, t] = state["a"]
+        self.kept += y[:, t] * 0.01
+    return y + self.kept[:, None]
+
+
+def in_chunks(_, x, n):
+    chunks, total, parts = nn.functional.pad(x, (0, 0, 0, -n % 8)).view(2, -1, 8, 4), torch.zeros(2, 1, 4), []
+    for number in range(chunks.shape[1]):
+        parts.append(chunks[:, number].cumsum(1) + total)
+        total = parts[-1][:, -1:]
+    return torch.cat(parts, 1)[:, :n]
+
+
+@pytest.mark.parametrize(
+    ("function", "where"), [(appends, "cpu"), (writes, "cpu"), (in_chunks, "cpu"), (writes, "sm_90")]
+)
+def test_a_python_loop_over_a_dynamic_size(tmp_path, function, where):
+    torch.manual_seed(0)
+    dims = {"n": 500 if where == "cpu" else 12}
+    built = compile_module(Loop(function), tmp_path, {"x": ("float32", [2, "n", 4])}, dims, target=where)
+    built.assert_matches_eager()
+    (entry,) = built.program.entries
+    assert len(entry.graphs) == 1 and not any(isinstance(step, Bind | Enter) for step in entry.steps)
+
+
+def counts_in_python(_, x, n):
+    for number, t in enumerate(range(n)):
+        x = x + x[:, t, None] / (number + 1)
+    return x
+
+
+def counts_its_list(_, x, n):
+    parts = [x[:, t] * 2 for t in range(n)]
+    return torch.stack(parts) / len(parts)
+
+
+def changes_late(_, x, n):
+    h, turns = x[:, 0], 0
+    for t in range(n):
+        h, turns = h * (0.5 if turns < 40 else 0.25) + x[:, t], turns + 1
+    return h
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(counts_in_python, "different arguments"), (counts_its_list, "differs"), (changes_late, "at n=99.*differs")],
+)
+def test_a_loop_whose_turns_differ_is_refused(tmp_path, function, message):
+    with pytest.raises(Error, match=message) as caught:
+        compile_module(Loop(function), tmp_path, {"x": ("float32", [2, "n", 4])}, {"n": 99})
+    assert "test_loops.py:" in str(caught.value)

@@ -104,7 +104,9 @@ class GraphCheck:
         others: Sequence[Trial],
         start: Callable[[], object],
         domain: Any = sympy.true,
+        rolls_loops: bool = False,
     ) -> None:
+        self._rolls_loops = rolls_loops
         self._start, self.domain, self._agreeing = start, domain, list[Any]()
         self._eager, self._state, self._traced, self._dims, self._others = eager, state, traced, dims, others
         self._tried: dict[str, str | None] = {}
@@ -199,7 +201,15 @@ class GraphCheck:
         try:
             self._start()
             with without_stack_traces():
-                other = trace(self._state, Trial(entry, sizes), free_shapes(entry, free), recorder, False, after_call)
+                other = trace(
+                    self._state,
+                    Trial(entry, sizes),
+                    free_shapes(entry, free),
+                    recorder,
+                    False,
+                    after_call,
+                    self._rolls_loops,
+                )
         except Exception as error:
             require_same(sizes, f"that path cannot be exported ({summary(error)})")
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from buildtool.compiler.frontend.capture.branches import (
 )
 from buildtool.compiler.frontend.capture.discovery import discover_state
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
+from buildtool.compiler.frontend.capture.rerolling import Irregular
 from buildtool.compiler.frontend.capture.rewrites import rewritten
 from buildtool.compiler.frontend.capture.size_search import Undecided, holds_at, symbol_of
 from buildtool.compiler.frontend.capture.state import State
@@ -40,6 +42,8 @@ from buildtool.compiler.frontend.eager.model import EagerModel, differentiated
 from buildtool.compiler.frontend.loading.saved_program import SavedProgram
 from buildtool.compiler.frontend.request import EntryRequest, ExportRequest
 from buildtool.compiler.frontend.torch_internals import size_oblivious
+from buildtool.compiler.frontend.translation.control_flow import repeat
+from buildtool.compiler.frontend.translation.normalise import calls
 from buildtool.compiler.frontend.translation.translate import ExportedEntry, SizeRegion
 from buildtool.compiler.options import Dim
 from buildtool.errors import CompileError, Error
@@ -76,6 +80,8 @@ class _Capture:
         )
         self._others = [Trial(each, small_sizes(dims_of(each, request.dims)), 1) for each in request.entries]
 
+        self._rolls_loops, self._has_rolled, self._loop_fault = not request.rewrites, False, ""
+
     def graphs(self) -> list[ExportedEntry]:
         # A table cached by our first call may fit only that call's sizes, so also try tracing the code that makes it.
         starts = [self._eager.reset, *[self._state.clear_caches] * (self._state.before_caching is not None)]
@@ -90,10 +96,10 @@ class _Capture:
         try:
             if self._entry.function:  # generation's steps have one graph each
                 raise reason
-            return self._by_region(starts[-1])
+            return self._rolled_or_not(starts[-1])
         except Branches as refusal:
             line = "" if "\n  at " in str(refusal) else "".join(str(reason).partition("\n  at ")[1:])
-            raise CompileError(f"{refusal}{line}\n{ADVICE}") from None
+            raise CompileError(f"{refusal}{line}{self._loop_fault}\n{ADVICE}") from None
 
     def _one_graph(self, start: Callable[[], object]) -> ExportedEntry:
         recorder = GuardRecorder(self._entry.tensors)
@@ -101,10 +107,22 @@ class _Capture:
             program = self._traced(self._first, declared_shapes(self._entry, self._dims), recorder, start)
         except _NotExported as failure:
             require_guards_hold(recorder.all, self._dims)
-            raise (Branches if "Constraints violated" in str(failure) else CompileError)(str(failure)) from None
+            is_about_sizes = any(
+                words in str(failure) for words in ("Constraints violated", "Specializations unexpected")
+            )
+            raise (Branches if is_about_sizes else CompileError)(str(failure)) from None
         check = GraphCheck(self._eager, self._state, self._first, self._dims, self._others, start)
         check.require_one_graph(program, recorder)
         return self._exported(program, check.cheapest_alike(recorder))
+
+    def _rolled_or_not(self, start: Callable[[], object]) -> list[ExportedEntry]:
+        try:
+            return self._by_region(start)
+        except Branches as refusal:
+            if not self._has_rolled:
+                raise
+            self._rolls_loops, self._loop_fault = False, f"\nA Python loop had to be unrolled: {refusal}"
+            return self._by_region(start)
 
     def _by_region(self, start: Callable[[], object]) -> list[ExportedEntry]:
         """Traces at sizes that no graph covers yet, until there are none."""
@@ -117,7 +135,9 @@ class _Capture:
             trial, ones = Trial(self._entry, sizes), [dim for dim in self._dims if is_one(self._entry, dim.name, sizes)]
             program, recorder = self._traced_freely(trial, [dim for dim in self._dims if dim not in ones], start)
             domain = sympy.And(*(sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in ones))
-            check = GraphCheck(self._eager, self._state, trial, self._dims, self._others, start, domain)
+            check = GraphCheck(
+                self._eager, self._state, trial, self._dims, self._others, start, domain, self._rolls_loops
+            )
             reasons += check.narrow_domain(program, recorder)
             fixed = {name: size for name, size in sizes.items() if self._is_fixed(check.domain, name, size)}
             region = SizeRegion(check.domain, tuple(check.checked_corners(program)), fixed)
@@ -164,22 +184,38 @@ class _Capture:
         self, trial: Trial, free: list[Dim], start: Callable[[], object]
     ) -> tuple[ExportedProgram, GuardRecorder]:
         """First without most of torch's own guards, whose place its operators then fill with `min` and `max`."""
-        shapes = free_shapes(self._entry, free)
-        with contextlib.suppress(_NotExported), size_oblivious():
-            return self._traced(trial, shapes, recorder := GuardRecorder(self._entry.tensors), start), recorder
-        try:
-            return self._traced(trial, shapes, recorder := GuardRecorder(self._entry.tensors), start), recorder
-        except _NotExported as failure:
-            raise Branches(f"at {spelled(trial.sizes)}, {failure}") from None
+        shapes, failures = free_shapes(self._entry, free), []
+        for rolls, setting in itertools.product(
+            (True, False)[not self._rolls_loops :], (size_oblivious, contextlib.nullcontext)
+        ):
+            recorder, self._rolls_loops = GuardRecorder(self._entry.tensors), rolls
+            try:
+                with setting():
+                    program = self._traced(trial, shapes, recorder, start, rolls)
+            except _NotExported as failure:
+                failures.append(failure)
+            else:
+                if failures and not rolls and not self._request.rewrites:
+                    self._loop_fault = self._loop_fault or f"\nA Python loop had to be unrolled: {failures[0]}"
+                self._has_rolled |= any(node.target is repeat for node in calls(program.graph_module))
+                return program, recorder
+        raise Branches(f"at {spelled(trial.sizes)}, {failures[-1]}")
 
     def _traced(
-        self, trial: Trial, shapes: DynamicShapes, recorder: GuardRecorder, start: Callable[[], object]
+        self,
+        trial: Trial,
+        shapes: DynamicShapes,
+        recorder: GuardRecorder,
+        start: Callable[[], object],
+        rolls: bool = False,
     ) -> ExportedProgram:
         try:
             start()
-            return trace(self._state, trial, shapes, recorder, bool(self._loss))
+            return trace(self._state, trial, shapes, recorder, bool(self._loss), rolls_loops=rolls)
         except Error:
             raise
+        except Irregular as reason:
+            raise _NotExported(reason) from None
         except Exception as error:
             advice = _DATA_ADVICE * ("DataDependent" in type(error).__name__)
             raise _NotExported(f"cannot export {self._entry.method}(): {summary(error)}{advice}") from None

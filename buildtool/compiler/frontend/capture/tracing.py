@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from torch.export import ExportedProgram
 from buildtool.compiler.frontend.blame import blamed_on_model, is_models_file
 from buildtool.compiler.frontend.capture.calling import FlatEntry
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
+from buildtool.compiler.frontend.capture.rerolling import reroll
 from buildtool.compiler.frontend.capture.snapshots import same_type
 from buildtool.compiler.frontend.capture.stand_ins import stand_ins
 from buildtool.compiler.frontend.capture.state import State
@@ -41,12 +43,13 @@ def trace(
     recorder: GuardRecorder,
     gradients: bool,
     after_call: Callable[[], object] = lambda: None,
+    rolls_loops: bool = False,
 ) -> Any:
     """Leaves fake tensors in the model, so restore it afterwards. `after_call` sees it as the call left it."""
 
     def exported(export: Callable[..., ExportedProgram], differentiates: bool) -> ExportedProgram:
         return export(
-            _TracedEntry(state, trial.entry, recorder, after_call, differentiates),
+            _TracedEntry(state, trial.entry, recorder, after_call, partial(stand_ins, differentiates, rolls_loops)),
             tuple(trial.inputs().values()),
             dynamic_shapes=(shapes,),
             strict=False,
@@ -65,6 +68,8 @@ def trace(
                         "'gradients' cannot differentiate a forward() that takes gradients itself"
                     ) from None
                 program = exported(export_below_autograd, True)
+    if rolls_loops:
+        reroll(program.graph_module)
     program.state_dict.update({name: originals.get(id(value), value) for name, value in program.state_dict.items()})
     return program
 
@@ -81,17 +86,17 @@ class _TracedEntry(FlatEntry):
         entry: EntryRequest,
         recorder: GuardRecorder,
         after: Callable[[], object],
-        differentiates: bool,
+        replacing: Callable[[], Any],
     ) -> None:
         super().__init__(state.model, entry)
-        self.state, self.recorder, self.after, self.differentiates = state, recorder, after, differentiates
+        self.state, self.recorder, self.after, self.replacing = state, recorder, after, replacing
         self.add_module(ATTRIBUTES, holder := torch.nn.Module())
         for key, tensor in state.unregistered().items():
             holder.register_buffer(key, tensor)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self.recorder.recording(tensors), self.state.traced(getattr(self, ATTRIBUTES)), _traceable_data():
-            with stand_ins(self.differentiates):
+            with self.replacing():
                 results = super().forward(*tensors)
             # An output may be a buffer that is about to take its new value. A clone costs nothing once compiled.
             outputs = tuple(output.clone() for output in results)

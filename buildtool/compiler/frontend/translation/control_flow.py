@@ -131,6 +131,42 @@ def associative_scan(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *a
     return [Reference(fake, b.compute(x.shape, x.dtype, y)) for fake, x, y in zip(traced, xs, results, strict=True)]
 
 
+def repeat(body: Any, count: int, carried: Sequence[Any], others: Sequence[Any], _: Any, kept: int) -> list[Any]:
+    """A Python loop in a graph. The first `kept` results are the last turn's, and the others are stacked."""
+    turns = []
+    for turn in range(count):
+        turns.append(body(turn, *carried, *others))
+        carried = turns[-1][: len(carried)]
+    return (
+        [*turns[-1][:kept], *map(torch.stack, zip(*(each[kept:] for each in turns), strict=True))]
+        if turns
+        else [*carried]
+    )
+
+
+def python_loop(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *arguments: Any) -> list[Reference]:
+    body, count, carried, others, changed, kept = arguments
+    b, number = dispatcher.b, next(iter(body.graph.nodes)).meta["val"]
+    b.call, storages = OperatorCall(dispatcher.origin), list(dict.fromkeys(others[at].storage for at in changed))
+    first = [each.read() for each in carried]
+    first += [filled(kind.shape, kind.dtype, 0) for kind in map(dispatcher.type_of, traced[len(carried) : kept])]
+
+    def step(turn: Index, *current: Tensor) -> list[Tensor]:
+        for storage, contents in zip(storages, current[kept:], strict=True):
+            storage.contents = contents
+        with dispatcher.sizes.region():
+            dispatcher.sizes.learn_from_data(number, turn)
+            references = (Reference(fake, value) for fake, value in zip(traced, current[: len(carried)], strict=False))
+            results = [each.read() for each in run(body, (number, *references, *others))]
+        return [*results[:kept], *(storage.contents for storage in storages), *results[kept:]]
+
+    first += [storage.contents for storage in storages]
+    results = counted_loops.scan(b, dispatcher.sizes.index(count), first, step)
+    for storage in storages:
+        storage.contents = results.pop(kept)
+    return [Reference(fake, result) for fake, result in zip(traced, results, strict=True)]
+
+
 CONTROL_FLOW: dict[str, Callable[..., list[Reference]]] = {
     "cond": cond,
     "while_loop": while_loop,

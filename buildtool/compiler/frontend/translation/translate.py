@@ -38,7 +38,7 @@ from buildtool.compiler.frontend.translation.builder import (
     require_bounded,
     view,
 )
-from buildtool.compiler.frontend.translation.control_flow import CONTROL_FLOW
+from buildtool.compiler.frontend.translation.control_flow import CONTROL_FLOW, python_loop, repeat
 from buildtool.compiler.frontend.translation.dispatch import Dispatcher
 from buildtool.compiler.frontend.translation.gradients import Tape
 from buildtool.compiler.frontend.translation.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
@@ -363,6 +363,8 @@ class _Translator:
         self._dispatcher.origin = origin_of(node)
         if isinstance(node.target, OpOverload):
             return self._dispatcher.call(node.target, arguments, keywords, traced)
+        if node.target is repeat:
+            return python_loop(self._dispatcher, self._run, traced, *arguments)
         if isinstance(node.target, HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
             return CONTROL_FLOW[node.target.name()](self._dispatcher, self._run, traced, *arguments)
         raise Unsupported("")

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from buildtool.compiler.frontend.torch_internals import OpOverload
 from buildtool.compiler.frontend.translation.builder import Unsupported
 from buildtool.compiler.frontend.translation.dispatch import Untranslated
 from buildtool.compiler.frontend.translation.origins import model_frame
@@ -37,7 +38,10 @@ def walk(
 
 
 def refusal(node: Node, reason: Unsupported) -> CompileError:
-    message = f"the operator {node.target} is not supported" + (f" with {reason}" if str(reason) else "")
+    name = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.target)
+    message = f"{'this loop' if name == 'repeat' else f'the operator {name}'} is not supported" + (
+        f" with {reason}" if str(reason) else ""
+    )
     if "triton_kernel" in str(node.target):
         message += "; a Triton kernel is compiled in only from the model's Python, not from a .pt2 file"
     if isinstance(reason, Untranslated):

@@ -93,7 +93,7 @@ def _complex(real: Tensor, imaginary: Any) -> Tensor:
     return torch.complex(real, imaginary if isinstance(imaginary, Tensor) else torch.full_like(real, imaginary))
 
 
-def _converted(dtype: Any, x: Tensor, *_: Any, **__: Any) -> Tensor:
+def _converted(dtype: Any, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
     if dtype == torch.bool:
         return x != 0
     return _complex(*_parts(x, dtype.to_real())) if dtype.is_complex else _real(x).to(dtype)
@@ -233,7 +233,7 @@ def _power(dtype: Any, base: Any, exponent: Any) -> Tensor:
 
 
 @_rule("linalg_vector_norm")
-def _norm(real: Any, z: Tensor, *arguments: Any, dtype: Any = None) -> Tensor:
+def _norm(real: Any, /, z: Tensor, *arguments: Any, dtype: Any = None) -> Tensor:
     return torch.linalg.vector_norm(z.abs().to(real), *arguments)
 
 

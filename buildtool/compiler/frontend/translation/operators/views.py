@@ -162,7 +162,11 @@ def _plane(x: Tensor, dimension: int, position: IndexLike) -> Tensor:
 
 def checked_position(b: Builder, position: IndexLike, extent: Index) -> Index:
     at = from_start(position, extent)
-    b.check((), lambda: inside(at, extent), f"index {position} is out of range for a size of {extent}")
+    message = f"index {position} is out of range for a size of {extent}"
+    if any(symbol.from_data for symbol in at.symbols):  # the host knows it, which spares a loop a launch in each turn
+        b.require(inside(at, extent), message)
+        return at
+    b.check((), lambda: inside(at, extent), message)
     return maximum(minimum(at, extent - 1), 0)
 
 
