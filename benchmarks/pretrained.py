@@ -4,7 +4,7 @@
     python benchmarks/pretrained.py minilm sentiment --precisions int8 --sentences FILE
 
 Every package has passed the accuracy gate before it is checked here. FILE has one sentence on each line.
-Whisper's speech comes from the program espeak-ng.
+Whisper's speech comes from the program espeak-ng, and the detector's photographs from scikit-image.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from itertools import takewhile
 from operator import eq
 from pathlib import Path
 
+import numpy as np
 import timm
 import torch
 import transformers
@@ -122,10 +123,13 @@ def transcription(package, source, _):
     """Whisper's `generate()` leaves out the prompt and the stop token."""
     processor = transformers.WhisperProcessor.from_pretrained(source)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(source)
-    features = processor(list(map(spoken, SENTENCES)), sampling_rate=16_000, return_tensors="pt").input_features
+    waveforms = list(map(spoken, SENTENCES))
+    features = processor(waveforms, sampling_rate=16_000, return_tensors="pt").input_features
     prompt = processor.tokenizer.convert_tokens_to_ids(runpy.run_path(EXAMPLES / "transcribe.py")["PROMPT"])
     settings = {"language": "en", "task": "transcribe", "max_new_tokens": 48}
     expected = [model.generate(row[None], **settings)[0].tolist() for row in features]
+    if "log_mel" in package.entries:
+        features = np.concatenate([package.entries["log_mel"](each[None])["input_features"] for each in waveforms])
     found = package.generate([prompt] * len(features), 48, input_features=features)
     return same_tokens(package, [[t for t in each if t not in package.generation.stop] for each in found], expected)
 
@@ -148,6 +152,20 @@ def vit_logits(package, source, _):
     return logits(package, lambda images: model(images).logits, -1)
 
 
+def boxes(package, _source, _sentences):
+    from skimage import data
+
+    model, same, total, worst = runpy.run_path(RECIPES / "detector.py")["Detector"]().eval(), 0, 0, 0.0
+    for photograph in (data.astronaut(), data.chelsea(), data.coffee(), data.stereo_motorcycle()[0]):
+        found, expected = package(image := torch.tensor(photograph)), model(image)
+        total += max(len(found["boxes"]), len(expected["boxes"]))
+        if found["labels"].tolist() == expected["labels"].tolist():
+            same += len(found["boxes"])
+            worst = max(worst, *(found["boxes"] - expected["boxes"]).abs().flatten().tolist(), 0)
+    is_right = 0 < same == total and worst < 0.05
+    return is_right or package.precision != "fp32", f"{same} of {total} boxes, within {worst:.3f} pixels"
+
+
 CHECKS = {
     "minilm": embeddings,
     "sentiment": labels,
@@ -157,6 +175,8 @@ CHECKS = {
     "smollm2": chat,
     "flan-t5": translation,
     "whisper": transcription,
+    "whisper-waveform": lambda package, *_: transcription(package, "openai/whisper-tiny", None),
+    "detector": boxes,
 }
 
 
@@ -173,7 +193,7 @@ def main():
     failed = False
     for name in options.recipes:
         recipe = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
-        source = recipe["model"].get("huggingface") or recipe["model"]["timm"]
+        source = recipe["model"].get("huggingface") or recipe["model"].get("timm")
         for precision in options.precisions:
             settings = [f"precision={precision}", *["generate={}"] * (name == "gpt2")]
             buildtool.build(

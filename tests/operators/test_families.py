@@ -104,9 +104,9 @@ def test_an_operator_of_the_user_with_a_decomposition():
     ("function", "complaint"),
     [
         (lambda x: opaque(x), "buildtool_tests.opaque.default is not supported; give it a decomposition"),
-        (lambda x: torch.linalg.inv(x), "aten.linalg_inv.default is not supported"),
-        (lambda x: torch.poisson(x.abs()), "aten.poisson.default is not supported with random results"),
-        (lambda x: torch.fft.fft(x).abs(), "aten.fft_fft.default is not supported with the dtype complex64"),
+        (lambda x: torch.special.airy_ai(x), "aten.special_airy_ai.default is not supported; give it a decomposition"),
+        (lambda x: torch.binomial(x.abs(), x.sigmoid()), "aten.binomial.default is not supported with random results"),
+        (lambda x: torch.fft.fft(x).acos().real, "aten.acos.default is not supported with complex numbers; work on"),
     ],
 )
 def test_a_refusal_names_the_operator_and_the_line(function, complaint):

@@ -240,7 +240,7 @@ def test_samples_join_the_reference_cases(project):
     [
         ("return x.nonsense()", "AttributeError"),
         ("return x if x.sum() > 0 else -x", "torch.where"),
-        ("return torch.linalg.matrix_exp(x[:1].reshape(2, 2))", "is not supported"),
+        ("return torch.special.airy_ai(x)", "is not supported"),
         ("return (x", "SyntaxError"),
     ],
 )

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from buildtool.compiler.frontend.blame import is_models_file
-from buildtool.compiler.frontend.torch_internals import check, pytree
+from buildtool.compiler.frontend.torch_internals import bounds_of, check, pytree
 
 _RANGE = range
 
@@ -45,7 +45,8 @@ def marked_loops() -> Iterator[None]:
             return isinstance(instance, _RANGE)
 
         def __call__(cls, *limits: Any) -> Any:
-            is_dynamic = any(isinstance(each, torch.SymInt) for each in limits)
+            ranges = (bounds_of(each) for each in limits if isinstance(each, torch.SymInt))
+            is_dynamic = any(each.lower != each.upper for each in ranges)
             if not is_dynamic or not is_models_file(sys._getframe(1).f_code.co_filename):
                 return _RANGE(*limits)
             start, stop, step = (*limits, 1)[:3] if len(limits) > 1 else (0, *limits, 1)

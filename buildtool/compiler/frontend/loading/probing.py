@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 
 from buildtool.compiler.frontend.blame import blamed_on_model, summary
 from buildtool.compiler.frontend.loading import hub
+from buildtool.compiler.frontend.loading.image_sides import MOST_TRIED_PARAMETERS, with_dynamic_sides
 from buildtool.compiler.frontend.loading.locations import CHECKPOINTS, timm_folder
 from buildtool.compiler.frontend.loading.user_code import ImportRecorder
 from buildtool.compiler.frontend.request import GenerateRequest, ModelSource, SourceKind
@@ -21,7 +24,6 @@ Fields = dict[str, Any]
 
 _LONGEST_TEXT = 512
 _MOST_TRIALS = 64
-_MOST_TRIED_PARAMETERS = 200e6
 _DIMS = {
     "batch": {"max": 8, "tune": [1]},
     "seq": {"max": 128, "tune": [64]},
@@ -42,7 +44,9 @@ def describe_timm(name: str, inputs: Fields) -> Fields:
     folder = timm_folder(name)
     has_weights = _has_checkpoint(Path(folder), "timm") if folder else config.get("hf_hub_id")
     model = {"timm": name} | ({} if has_weights else {"weights": "random"})
-    return _recipe(model, inputs or {"x": _floats("batch", *config["input_size"])}) | {"outputs": ["logits"]}
+    fields = _recipe(model, inputs or {"x": _floats("batch", *config["input_size"])})
+    untrained = partial(timm.create_model, name if ":" not in name else config["architecture"], pretrained=False)
+    return (fields if inputs else with_dynamic_sides(fields, untrained)) | {"outputs": ["logits"]}
 
 
 def _has_checkpoint(folder: Path, kind: SourceKind) -> bool:
@@ -72,7 +76,14 @@ def describe_huggingface(place: str, subfolder: str, inputs: Fields, warn: Calla
     longest = min(_LONGEST_TEXT, positions - 2 if positions % 8 == 2 else positions)
     text = {"max": longest, "tune": [min(128, longest)]}
     fields = _recipe(model, inputs or _transformers_inputs(kind, config), {"seq": text, "target_seq": text})
+    fields = fields if inputs else with_dynamic_sides(fields, partial(_untrained, kind, config))
     return fields | ({"generate": {}} if _generates(kind, config, warn) else {})
+
+
+def _untrained(kind: Any, config: Any) -> torch.nn.Module:
+    config = copy.deepcopy(config)
+    config.use_cache = False
+    return kind._from_config(config, dtype=torch.float32)
 
 
 def _generates(kind: Any, config: Any, warn: Callable[[str], None]) -> bool:
@@ -84,7 +95,7 @@ def _generates(kind: Any, config: Any, warn: Callable[[str], None]) -> bool:
         return False
     with blamed_on_model(f"cannot create {kind.__name__}"), torch.random.fork_rng([]):
         with torch.device("meta"):
-            if kind._from_config(config).num_parameters() > _MOST_TRIED_PARAMETERS:
+            if kind._from_config(config).num_parameters() > MOST_TRIED_PARAMETERS:
                 return True
         torch.manual_seed(0)
         model = kind._from_config(config, dtype=torch.float32).eval()
@@ -132,7 +143,8 @@ def describe_python(file: Path, factory: str, inputs: Fields) -> Fields:
         if not inputs:
             if required := _required(getattr(module, factory)):
                 raise Error(f"{factory} needs {', '.join(required)}; name a function that takes no arguments instead")
-            inputs = _working_inputs(getattr(module, factory)().eval())
+            inputs = _working_inputs(model := getattr(module, factory)().eval())
+            return with_dynamic_sides(_recipe({"python": f"{file}:{factory}"}, inputs), lambda: model)
     return _recipe({"python": f"{file}:{factory}"}, inputs)
 
 

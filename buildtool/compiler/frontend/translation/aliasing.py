@@ -53,7 +53,7 @@ class Reference:
             self.storage.contents = new
             return
         if not isinstance(window.formula.value, Load) or window.dtype != old.dtype:
-            raise Unsupported("a change through a view as another dtype")
+            raise Unsupported("a change through a view as another dtype; clone the view first")
 
         def moved(write: Write) -> Write:
             place = window(*write.index)
@@ -111,7 +111,7 @@ def _memory_order(shape: Shape, strides: Shape) -> list[int]:
     while len(order) < len(shape):
         inner = next((d for d, stride in enumerate(strides) if d not in order and stride is step), None)
         if inner is None:
-            raise Unsupported("a tensor that has gaps in memory")
+            raise Unsupported("a tensor that has gaps in memory; make it contiguous first")
         order.insert(0, inner)
         step = step * shape[inner]
     return order

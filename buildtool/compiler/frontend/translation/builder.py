@@ -153,6 +153,8 @@ class OperatorCall:
     # The unbacked size, if tracing has equated it with other sizes; or else its range.
     unknown_size: Callable[[], Index | tuple[int, int]] = lambda: (-UNBOUNDED, UNBOUNDED)
     is_channels_last: Callable[[], bool] = bool  # the first argument, as eager would lay it out
+    # Each result's dtype and sizes, with its range in place of an unbacked size.
+    outlines: Callable[[], list[tuple[str, list[Index | tuple[int, int]]]]] = list
     changes: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # arguments, and their new values
 
     @cached_property

@@ -35,20 +35,20 @@ def _translated(dispatcher: Dispatcher, run: Run, graph: Any, operands: Sequence
     with dispatcher.sizes.region():
         results = run(graph, operands)
     if any(storage.contents is not contents for storage, contents in zip(storages, before, strict=True)):
-        raise Unsupported("a function that changes its operands in place")
+        raise Unsupported("a function that changes its operands in place; clone them, and return the new values")
     return results
 
 
 def _assignments(variables: Sequence[Tensor], results: Sequence[Reference]) -> list[tuple[Tensor, Tensor]]:
     pairs = [(variable, result.read()) for variable, result in zip(variables, results, strict=True)]
     if any((variable.shape, variable.dtype) != (new.shape, new.dtype) for variable, new in pairs):
-        raise Unsupported("results whose shapes depend on the path taken")
+        raise Unsupported("results whose shapes depend on the path taken; pad them to one shape")
     return pairs
 
 
 def _require_tensors(values: Sequence[Any]) -> None:
     if not all(isinstance(each, torch.Tensor) for each in values):
-        raise Unsupported("results that are not tensors")
+        raise Unsupported("results that are not tensors; carry a number as torch.tensor(n)")
 
 
 def cond(dispatcher: Dispatcher, run: Run, traced: Sequence[Any], *arguments: Any) -> list[Reference]:

@@ -33,10 +33,10 @@ def scan(
         found = step(turn, *results)
         pairs = list(zip(results, found, strict=False))
         if any((old.shape, old.dtype) != (new.shape, new.dtype) for old, new in pairs):
-            raise Unsupported("carried tensors whose shapes change from turn to turn")
+            raise Unsupported("a carried tensor whose shape or dtype changes; start it with those that it has later")
         for each in found[len(carried) :]:
             if count.turn in frozenset().union(*(extent.symbols for extent in each.shape)):
-                raise Unsupported("results whose shapes change from turn to turn")
+                raise Unsupported("results whose shapes change from turn to turn; pad them to one shape")
             results.append(b.variable_before_region(Type((turns, *each.shape), each.dtype)))
             if ZERO not in results[-1].shape:
                 b.add(Overwrite(results[-1].formula, _write_at(turn, each)), (0,), "bool")

@@ -57,20 +57,21 @@ UNTRACED: Any = object()  # a result whose fake tensor has not been computed yet
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OUR_FILES = f"{Path(__file__).parents[3]}/"
 _COMPLEX = "complex numbers; work on their .real and .imag"
+_RANDOM = "random results; compute them from torch.rand"
 _DEFAULT_LIMIT = 4096  # of an unbacked size, where the model states none
 _DEEPEST_RECURSION = 3  # beyond it, two decompositions are taken to be defined by each other
 
 
 class Untranslated(Unsupported):
     def __init__(self, op: Any, is_complex: bool = False) -> None:
-        super().__init__(_COMPLEX * is_complex or "random results" * (torch.Tag.nondeterministic_seeded in op.tags))
+        super().__init__(_COMPLEX * is_complex or _RANDOM * (torch.Tag.nondeterministic_seeded in op.tags))
         self.op = op
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
     if name not in dtypes.BYTES or name in dtypes.FP8:
-        raise Unsupported(f"the dtype {name}")
+        raise Unsupported(f"the dtype {name}; convert the tensor to another")
     return name
 
 
@@ -88,7 +89,7 @@ class Dispatcher:
 
     def type_of(self, tensor: torch.Tensor) -> Type:
         if tensor.layout != torch.strided:
-            raise Unsupported("a sparse tensor")
+            raise Unsupported("a sparse tensor; keep it dense, or as indices and values for index_add")
         return Type(tuple(map(self._extent, _shape_of(tensor))), dtype_name(tensor.dtype))
 
     def _extent(self, traced: Any) -> Index:
@@ -169,7 +170,7 @@ class Dispatcher:
         if ZERO in old.shape:
             return Reference(traced, filled(kind.shape, kind.dtype, 0))
         if (product(old.shape) - product(kind.shape)).bounds[0] < 0:
-            raise Unsupported("more elements than its tensor has")
+            raise Unsupported("more elements than its tensor has; use pad or cat")
         return arguments[0].strided(self.b, traced, self.sizes.index)  # type: ignore[no-any-return]
 
     # ---- direct translations ----
@@ -190,6 +191,7 @@ class Dispatcher:
             lambda: _common_dtype(_fakes(arguments[:2])),
             lambda: self.sizes.index_or_range(_unknown_size(traced, self.sizes)),
             lambda: _is_channels_last(arguments[0].traced),
+            lambda: [(dtype_name(x.dtype), list(map(self.sizes.index_or_range, x.shape))) for x in tensors],
         )
         values, named = map_aggregate((arguments, keywords), self._operand)
         result = translation(b, *values, **named)
@@ -274,7 +276,7 @@ class Dispatcher:
 
     def _decompose(self, op: Any, arguments: Any, keywords: Any, traced: Any, is_complex: bool) -> Any:
         if self._decomposing.count(op) >= _DEEPEST_RECURSION:
-            raise Untranslated(op)
+            raise Untranslated(op, is_complex)
         refusals: list[Unsupported] = []
         bugs: list[Exception] = []
         rule = is_complex and rule_for(op, self._traced(op, arguments, keywords, traced))
@@ -374,7 +376,7 @@ class Dispatcher:
                 holds = self.sizes.value(condition)
                 dims = sorted(symbol.name for symbol in holds.symbols if not symbol.from_data)
                 if isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and condition.rhs.is_Integer and dims:
-                    raise Unsupported(f"a size that depends on the dim {dims[0]}")
+                    raise Unsupported(f"a size that depends on the dim {dims[0]}; give that axis a fixed size")
                 self.b.require(holds, "the operator was not compiled for these sizes")
 
 

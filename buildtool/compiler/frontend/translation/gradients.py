@@ -68,7 +68,7 @@ class Tape(TranslationMode):
                 module, operands = map_arg(wrapped, values.__getitem__)
                 return walk(module, operands, self._step)
         if isinstance(node.target, HigherOrderOperator):
-            raise Unsupported("gradients")
+            raise Unsupported("gradients; use torch.where, or a Python loop of a fixed length")
         if node.target is aten.scaled_dot_product_attention.default:
             return _attention(*arguments, **keywords)
         return node.target(*arguments, **keywords)

@@ -48,7 +48,9 @@ def refusal(node: Node, reason: Unsupported) -> CompileError:
         if reason.op.namespace not in ("aten", "prims"):
             message += "; give it a decomposition with torch._decomp.register_decomposition"
             message += ", or name its C source under 'operators' in the recipe"
-        elif reason.op.__name__.partition(".")[0] not in str(node.target):
-            message += f": it needs {reason.op}"
+        else:
+            is_inner = reason.op.__name__.partition(".")[0] not in str(node.target)
+            message += f": it needs {reason.op}" * is_inner
+            message += "; give it a decomposition with torch._decomp.register_decomposition" * (";" not in str(reason))
     frame = model_frame(node)
     return CompileError(f"{frame['file']}:{frame['line']}: {message}\n    {frame['code']}" if frame else message)
