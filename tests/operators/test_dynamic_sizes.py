@@ -38,9 +38,9 @@ def branching(self, x, n):
     [
         (lambda self, x, n: self.layer(x[:, :16]) + x[:, -16:], 1, 1),
         (windows, 1, 1),
-        (lambda _, x, n: x.topk(torch.sym_int(n * 0.7), 1)[0], 2, 1),
+        (lambda _, x, n: x.topk(int(float(n) * 0.7), 1)[0], 2, 1),
         (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
-        (lambda _, x, n: x[:, : torch.sym_int(n**0.5)] * 2, 1, 1),
+        (lambda _, x, n: x[:, : int(math.sqrt(n))] * 2, 1, 1),
         (resized, 2, 1),
         (lambda _, x, n: (functional.avg_pool1d(x.mT, n), functional.max_pool2d(x, (n // 2, 2))), 2, 1),
         (

@@ -104,9 +104,9 @@ class GraphCheck:
         others: Sequence[Trial],
         start: Callable[[], object],
         domain: Any = sympy.true,
-        rolls_loops: bool = False,
+        follows_python: bool = False,
     ) -> None:
-        self._rolls_loops = rolls_loops
+        self._follows_python = follows_python
         self._start, self.domain, self._agreeing = start, domain, list[Any]()
         self._eager, self._state, self._traced, self._dims, self._others = eager, state, traced, dims, others
         self._tried: dict[str, str | None] = {}
@@ -208,7 +208,7 @@ class GraphCheck:
                     recorder,
                     False,
                     after_call,
-                    self._rolls_loops,
+                    self._follows_python,
                 )
         except Exception as error:
             require_same(sizes, f"that path cannot be exported ({summary(error)})")

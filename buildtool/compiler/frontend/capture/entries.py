@@ -80,7 +80,7 @@ class _Capture:
         )
         self._others = [Trial(each, small_sizes(dims_of(each, request.dims)), 1) for each in request.entries]
 
-        self._rolls_loops, self._has_rolled, self._loop_fault = not request.rewrites, False, ""
+        self._follows_python, self._has_rolled, self._loop_fault = not request.rewrites, False, ""
 
     def graphs(self) -> list[ExportedEntry]:
         # A table cached by our first call may fit only that call's sizes, so also try tracing the code that makes it.
@@ -121,7 +121,7 @@ class _Capture:
         except Branches as refusal:
             if not self._has_rolled:
                 raise
-            self._rolls_loops, self._loop_fault = False, f"\nA Python loop had to be unrolled: {refusal}"
+            self._follows_python, self._loop_fault = False, f"\nTracing its Python with dynamic sizes failed: {refusal}"
             return self._by_region(start)
 
     def _by_region(self, start: Callable[[], object]) -> list[ExportedEntry]:
@@ -136,7 +136,7 @@ class _Capture:
             program, recorder = self._traced_freely(trial, [dim for dim in self._dims if dim not in ones], start)
             domain = sympy.And(*(sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in ones))
             check = GraphCheck(
-                self._eager, self._state, trial, self._dims, self._others, start, domain, self._rolls_loops
+                self._eager, self._state, trial, self._dims, self._others, start, domain, self._follows_python
             )
             reasons += check.narrow_domain(program, recorder)
             fixed = {name: size for name, size in sizes.items() if self._is_fixed(check.domain, name, size)}
@@ -185,18 +185,20 @@ class _Capture:
     ) -> tuple[ExportedProgram, GuardRecorder]:
         """First without most of torch's own guards, whose place its operators then fill with `min` and `max`."""
         shapes, failures = free_shapes(self._entry, free), []
-        for rolls, setting in itertools.product(
-            (True, False)[not self._rolls_loops :], (size_oblivious, contextlib.nullcontext)
+        for follows, setting in itertools.product(
+            (True, False)[not self._follows_python :], (size_oblivious, contextlib.nullcontext)
         ):
-            recorder, self._rolls_loops = GuardRecorder(self._entry.tensors), rolls
+            recorder, self._follows_python = GuardRecorder(self._entry.tensors), follows
             try:
                 with setting():
-                    program = self._traced(trial, shapes, recorder, start, rolls)
+                    program = self._traced(trial, shapes, recorder, start, follows)
             except _NotExported as failure:
                 failures.append(failure)
             else:
-                if failures and not rolls and not self._request.rewrites:
-                    self._loop_fault = self._loop_fault or f"\nA Python loop had to be unrolled: {failures[0]}"
+                if failures and not follows and not self._request.rewrites:
+                    self._loop_fault = (
+                        self._loop_fault or f"\nTracing its Python with dynamic sizes failed: {failures[0]}"
+                    )
                 self._has_rolled |= any(node.target is repeat for node in calls(program.graph_module))
                 return program, recorder
         raise Branches(f"at {spelled(trial.sizes)}, {failures[-1]}")
@@ -207,11 +209,11 @@ class _Capture:
         shapes: DynamicShapes,
         recorder: GuardRecorder,
         start: Callable[[], object],
-        rolls: bool = False,
+        follows: bool = False,
     ) -> ExportedProgram:
         try:
             start()
-            return trace(self._state, trial, shapes, recorder, bool(self._loss), rolls_loops=rolls)
+            return trace(self._state, trial, shapes, recorder, bool(self._loss), follows_python=follows)
         except Error:
             raise
         except Irregular as reason:

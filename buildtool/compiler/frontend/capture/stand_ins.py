@@ -13,17 +13,21 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from buildtool.compiler.frontend.capture.python_loops import marked_loops
+from buildtool.compiler.frontend.capture.python_numbers import symbolic_numbers
 from buildtool.compiler.frontend.capture.recurrent_layers import whole_recurrent_layers
 
 
 @contextlib.contextmanager
-def stand_ins(differentiates: bool, rolls_loops: bool) -> Iterator[None]:
+def stand_ins(model: torch.nn.Module, differentiates: bool, follows_python: bool) -> Iterator[None]:
+    """`follows_python` also keeps sizes dynamic through Python's loops and numbers, which slows the trace."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
-        stack.enter_context(_DynamicArguments() if rolls_loops else contextlib.nullcontext())
+        if follows_python:
+            stack.enter_context(symbolic_numbers(model))
+            stack.enter_context(_DynamicArguments())
         if not differentiates:  # only an unrolled layer has gradients
             stack.enter_context(whole_recurrent_layers())
-            stack.enter_context(marked_loops() if rolls_loops else contextlib.nullcontext())
+            stack.enter_context(marked_loops() if follows_python else contextlib.nullcontext())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             # Models import the function by name, so only its code can be replaced.
             stack.callback(setattr, boxes.batched_nms, "__code__", boxes.batched_nms.__code__)

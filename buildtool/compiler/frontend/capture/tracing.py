@@ -43,13 +43,19 @@ def trace(
     recorder: GuardRecorder,
     gradients: bool,
     after_call: Callable[[], object] = lambda: None,
-    rolls_loops: bool = False,
+    follows_python: bool = False,
 ) -> Any:
     """Leaves fake tensors in the model, so restore it afterwards. `after_call` sees it as the call left it."""
 
     def exported(export: Callable[..., ExportedProgram], differentiates: bool) -> ExportedProgram:
         return export(
-            _TracedEntry(state, trial.entry, recorder, after_call, partial(stand_ins, differentiates, rolls_loops)),
+            _TracedEntry(
+                state,
+                trial.entry,
+                recorder,
+                after_call,
+                partial(stand_ins, state.model, differentiates, follows_python),
+            ),
             tuple(trial.inputs().values()),
             dynamic_shapes=(shapes,),
             strict=False,
@@ -68,7 +74,7 @@ def trace(
                         "'gradients' cannot differentiate a forward() that takes gradients itself"
                     ) from None
                 program = exported(export_below_autograd, True)
-    if rolls_loops:
+    if follows_python:
         reroll(program.graph_module)
     program.state_dict.update({name: originals.get(id(value), value) for name, value in program.state_dict.items()})
     return program
