@@ -15,7 +15,15 @@ def test_elimination(size, where):
     def solved(a, b):
         positive = a @ a.mT + torch.eye(size)
         lower = linalg.cholesky(positive)
-        return linalg.inv(a), linalg.solve(a, b), linalg.det(a), *linalg.slogdet(a), *linalg.qr(b), lower
+        return (
+            linalg.inv(a),
+            linalg.solve(a, b),
+            linalg.det(a),
+            *linalg.slogdet(a),
+            *linalg.qr(b),
+            lower,
+            *linalg.lu_factor(b),
+        )
 
     a = randn(7, size, size) * 0.3 + torch.eye(size).roll(1, 0) * 2
     check(solved, [a, randn(7, size, 2)], target=where)

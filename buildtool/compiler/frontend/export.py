@@ -68,7 +68,7 @@ def translated(
 
 
 def _region_sizes(entries: Sequence[ExportedEntry]) -> dict[str, list[dict[str, int]]]:
-    sizes = defaultdict(list)
+    sizes: dict[str, list[dict[str, int]]] = defaultdict(list)
     for entry in entries:
         sizes[entry.name] += (entry.region.examples[0], entry.region.examples[-1]) if entry.region else ()
     return sizes

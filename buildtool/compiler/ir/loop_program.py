@@ -41,6 +41,7 @@ class LoopProgram:
     def allocate(
         self, name: str, dtype: str, shape: Shape, order: Sequence[int] | None = None, role: Role = "scratch"
     ) -> Buffer:
+        assert order is None or len(order) == len(shape), f"{name} has a layout of another rank"
         buffer = self.buffers[name] = Buffer(name, role, dtype, shape, dense_strides(shape, order))
         return buffer
 

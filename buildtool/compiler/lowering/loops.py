@@ -38,7 +38,8 @@ def lower_compute(context: Context, node: Node, compute: Compute) -> None:
 
 def lower_update(context: Context, node: Node, update: Update) -> None:
     program, model = context.program, update.base or update.writes[0]
-    buffer = context.allocate(node, program.order_like_inputs(model.axes, model.value))
+    is_whole = len(model.axes) == len(node.shape)
+    buffer = context.allocate(node, program.order_like_inputs(model.axes, model.value) if is_whole else None)
     if update.base:
         program.fill(buffer, update.base, node.origin)
         program.whole.remove(node.name)

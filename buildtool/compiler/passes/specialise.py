@@ -26,4 +26,4 @@ def specialised(function: Function, name: str, dim: Symbol, size: int) -> Functi
     nodes = tuple(
         replace(node, shape=tuple(map(fixed, node.shape)), operation=fixed(node.operation)) for node in function.nodes
     )
-    return Function(name, function.inputs, nodes, *map(results, (function.outputs, function.mutations)))
+    return Function(name, function.inputs, nodes, results(function.outputs), results(function.mutations))

@@ -133,7 +133,7 @@ class GraphCheck:
 
     def narrow_domain(self, program: ExportedProgram, recorder: GuardRecorder) -> list[Branches]:
         """Leaves out all sizes at which the graph does not hold, and gives the reasons."""
-        reasons = []
+        reasons: list[Branches] = []
         while True:
             try:
                 self.require_one_graph(program, recorder)

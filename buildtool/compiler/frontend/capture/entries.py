@@ -185,9 +185,11 @@ class _Capture:
     ) -> tuple[ExportedProgram, GuardRecorder]:
         """First without most of torch's own guards, whose place its operators then fill with `min` and `max`."""
         shapes, failures = free_shapes(self._entry, free), []
-        for follows, setting in itertools.product(
-            (True, False)[not self._follows_python :], (size_oblivious, contextlib.nullcontext)
-        ):
+        settings: list[Callable[[], contextlib.AbstractContextManager[object]]] = [
+            size_oblivious,
+            contextlib.nullcontext,
+        ]
+        for follows, setting in itertools.product((True, False)[not self._follows_python :], settings):
             recorder, self._follows_python = GuardRecorder(self._entry.tensors), follows
             try:
                 with setting():

@@ -25,6 +25,7 @@ def scan(
 ) -> list[Tensor]:
     """The carried tensors after the last turn, and then each other result of `step`, stacked by turn."""
     if turns.constant and turns.constant <= most_unrolled:
+        carried = list(map(b.variable, carried)) if most_unrolled > 1 else carried  # in the layout that a loop has
         return _unrolled(b, range(turns.constant)[:: -1 if reverse else 1], carried, step)
     count, results = b.count(turns), [b.variable(each) for each in carried]
     turn = turns - 1 - count.turn if reverse else count.turn.index
@@ -54,7 +55,7 @@ def _unrolled(b: Builder, turns: range, carried: Sequence[Tensor], step: Step) -
         stacked.append(found[len(carried) :])
 
     def stack(*parts: Tensor) -> Tensor:
-        shape = (len(turns), *parts[0].shape)
+        shape = (as_index(len(turns)), *parts[0].shape)
         if len(parts) == 1:
             return view(parts[0], shape, lambda _, *i: parts[0](*i))
         writes = tuple(_write_at(as_index(turn), part) for turn, part in zip(turns, parts, strict=True))

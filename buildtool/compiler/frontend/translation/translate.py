@@ -221,13 +221,10 @@ class _Translator:
             if result.name not in self._builder.nodes:
                 raise CompileError(f"the model changes {result.name}; register it as a buffer to make it state")
         inputs = tuple(f"input {declared.name}" for declared in self._entry.inputs)
-        region = self._entry.region
-        when = region and When(
-            self._entry.name,
-            self._sizes.truth(region.condition),
-            tuple(region.examples[0].items()),
-            tuple(region.fixed.items()),
-        )
+        when = None
+        if region := self._entry.region:
+            condition = self._sizes.truth(region.condition)
+            when = When(self._entry.name, condition, tuple(region.examples[0].items()), tuple(region.fixed.items()))
         return Function(
             self._name, inputs, self._builder.outer_nodes, outputs, mutations, tuple(self._watches or ()), when
         )

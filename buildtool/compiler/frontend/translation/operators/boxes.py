@@ -16,7 +16,7 @@ from buildtool.compiler.frontend.translation.operators.sorting import falling, s
 from buildtool.compiler.frontend.translation.operators.views import permuted, reshaped
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Convolution, Overwrite, Write
-from buildtool.compiler.ir.index import ZERO, Index, IndexLike, ceil_divide, minimum
+from buildtool.compiler.ir.index import ZERO, Index, IndexLike, as_index, ceil_divide, minimum
 from buildtool.compiler.ir.value import (
     TRUE,
     Value,
@@ -151,7 +151,7 @@ def roi_align(b: Builder, x: Tensor, regions: Tensor, scale: float, *options: An
 
         def size(box: Index) -> Value:
             whole = start(box, 2) - start(box)
-            return (whole if aligned else apply("max", whole, 1)) / element_as(bins, dtype)
+            return (whole if aligned else apply("max", whole, 1)) / element_as(as_index(bins), dtype)
 
         counts = b.statistic([boxes], dtype, lambda box: const(ratio, dtype) if ratio > 0 else apply("ceil", size(box)))
 
@@ -203,7 +203,7 @@ def roi_pool(b: Builder, x: Tensor, regions: Tensor, scale: float, *bins: IndexL
             return cast(apply("trunc", exact + apply("copysign", 0.5, exact)), dtype)
 
         def bound(rounding: str, box: Index, bin: Index) -> Value:
-            size = apply("max", edge(box, 2) - edge(box, 0) + 1, 1) / element_as(bins, dtype)
+            size = apply("max", edge(box, 2) - edge(box, 0) + 1, 1) / element_as(as_index(bins), dtype)
             at = apply(rounding, element_as(bin, dtype) * size) + edge(box, 0)
             return apply("min", apply("max", at, 0), element_as(length, dtype))
 

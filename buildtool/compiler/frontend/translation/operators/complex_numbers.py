@@ -101,7 +101,7 @@ def _converted(dtype: Any, x: Tensor, /, *_: Any, **__: Any) -> Tensor:
 
 def _linear(op: Any, names: list[str], dtype: Any, /, *arguments: Any, **keywords: Any) -> Any:
     declared = [each.name for each in schema_of(op).arguments]
-    if _is_complex(alpha := keywords.get("alpha")) and "other" in names:
+    if _is_complex(alpha := keywords.get("alpha", 1)) and "other" in names:
         first, second = arguments[::-1] if op.__name__.startswith("rsub") else arguments
         return first + second * (alpha if op.__name__.startswith("add") else -alpha)
     given = [*zip(declared, arguments, strict=False), *keywords.items()]
