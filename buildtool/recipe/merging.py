@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -76,6 +77,19 @@ def combinations(tree: Node, mistakes: list[Mistake]) -> Iterator[tuple[Node, di
         for axis, node in zip(axes, choice, strict=True):
             combined = _assign(combined, axis, node)
         yield combined, {axis: node.plain() for axis, node in zip(axes, choice, strict=True)}
+
+
+def without_replaced_dims(tree: Node) -> Node:
+    """A layer that fixes the shape of another's input need not also remove the dims that it had."""
+    dims, used, replaced = tree.find("dims"), set(), set()
+    for _, given in (*tree.matching("inputs.*"), *tree.matching("entries.*.inputs.*")):
+        if shape := given.find("shape"):
+            used |= set(re.findall(r"[A-Za-z_]\w*", str(shape.plain())))
+            replaced |= {given.at.source} - {shape.at.source}
+    if not dims or not isinstance(dims.value, dict):
+        return tree
+    kept = {name: dim for name, dim in dims.value.items() if name in used or dim.at.source not in replaced}
+    return replace(tree, value=tree.value | {"dims": replace(dims, value=kept)})
 
 
 def _in_full(field: str) -> str:

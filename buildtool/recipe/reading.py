@@ -9,7 +9,7 @@ from pathlib import Path
 from buildtool.errors import RecipeError
 from buildtool.recipe.fields import Recipe, recipe_from
 from buildtool.recipe.meaning import semantic_mistakes
-from buildtool.recipe.merging import apply_setting, combinations, inherited_tree
+from buildtool.recipe.merging import apply_setting, combinations, inherited_tree, without_replaced_dims
 from buildtool.recipe.spelling import respell
 from buildtool.recipe.structure import structural_mistakes
 from buildtool.recipe.tree import Mistake, refuse
@@ -43,7 +43,7 @@ def _read(file: Path, settings: Sequence[str], mistakes: list[Mistake]) -> list[
         raise refuse(version.at, f"this recipe has format {version.value}, newer than {FORMAT}; upgrade buildtool")
     recipes = []
     for combination, coordinates in combinations(tree, mistakes):
-        combination = respell(combination)
+        combination = without_replaced_dims(respell(combination))
         faults = list(structural_mistakes(combination))
         mistakes += [mistake for _, mistake in faults]
         mistakes += semantic_mistakes(combination, (path for path, _ in faults))

@@ -53,11 +53,16 @@ def test_tuned_kernels_pass_their_reference_and_the_choice_is_cached(kind, caplo
     assert driver.autotune(library.program, TuneOptions(library.tuning.points, True), build_env()) == library.tuning
 
 
+def timed_on(backend, program, threads=None):
+    options = TuneOptions(((),), True, threads=threads)
+    return tune(program, backend, options, [driver.sizes_by_kernel(program, ())], build_env())
+
+
 def test_candidates_that_fail_in_any_way_are_dropped_and_logged(program, caplog, monkeypatch):
     monkeypatch.setattr(trials, "PATIENCE", 4.0)
     backend = FaultyBackend(host.resolve_target("cpu"), build_env())
     backend.faults = ("broken", "crash", "wrong", "hang")
-    (choice,) = tune(program, backend, TuneOptions((), True, threads=1), build_env()).choices
+    (choice,) = timed_on(backend, program, threads=1).choices
     (kernel,) = program.kernel_names
     assert choice.configurations[0] in backend.candidates(kernel, {}, 10)[4:]
     for reason in ("does not compile", "crashed with signal 9", "wrong result", "no answer"):
@@ -101,7 +106,7 @@ def test_a_kernel_with_no_working_candidate_fails_the_build(program):
     backend = FaultyBackend(host.resolve_target("cpu"), build_env())
     backend.faults = ("broken", "crash", *["broken"] * 99)
     with pytest.raises(Error, match="no configuration of the kernel linear"):
-        tune(program, backend, TuneOptions((), True, threads=2), build_env())
+        timed_on(backend, program, threads=2)
 
 
 def test_a_kernel_that_the_reference_cannot_judge_is_left_to_the_gate(caplog):
@@ -129,7 +134,7 @@ def test_scatters_are_not_timed(caplog, monkeypatch):
     monkeypatch.setattr(GpuBackend, "identity", lambda _: "no GPU")
     backend, timed = GpuBackend(host.resolve_target("sm_90"), build_env()), []
     monkeypatch.setattr(measuring.Benchmarker, "measure", lambda _, trials, budget: timed.extend(trials))
-    tune(library.program, backend, TuneOptions((), True), build_env())
+    timed_on(backend, library.program)
     colliding = [kernel for kernel in library.program.kernel_names if kernel.body.collides]
     assert colliding and all(len(backend.candidates(kernel, {}, 10)) > 1 for kernel in colliding)
     assert not any(trial.kernel in colliding for trial in timed)

@@ -83,3 +83,16 @@ def test_a_shape_may_hold_a_product(tmp_path):
         torch.testing.assert_close(library(*given)["output_0"], Tokens()(*given))
     with pytest.raises(Error, match=r"has size 8 on axis 0, but h\*w\+1 is 7"):
         library(torch.ones(8, 3), torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_an_image_of_any_size_is_shrunk_with_long_filters(tmp_path, dtype):
+    class Shrink(nn.Module):
+        def forward(self, x):
+            return functional.interpolate(x, (6, 9), mode="bicubic", antialias=True)
+
+    library = compile_module(Shrink(), tmp_path, {"x": (dtype, [1, 2, "h", "w"])}, {"h": (2, 200), "w": (2, 200)}).model
+    for size in (2, 3), (6, 9), (15, 17), (33, 16), (200, 131):
+        x = (torch.rand(1, 2, *size) * 255).to(getattr(torch, dtype))
+        exactly = {"atol": 0, "rtol": 0} if dtype == "uint8" else {"atol": 255e-5, "rtol": 0}
+        torch.testing.assert_close(library(x)["output_0"], Shrink()(x), **exactly)

@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
-from support.modules import export_module
+from support.modules import compile_module, export_module
 from torch import nn
 
 from buildtool.compiler.frontend.capture.calling import name_outputs
@@ -31,34 +32,34 @@ class Lambda(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    "takes",
     [
-        (lambda x: x * 2 if x.shape[1] > 20 else x + 1, "only where seq <= 20, which is false at seq=21"),
-        (lambda x: x * 2 if x.shape[1] % 2 else x + 1, "false at seq=2"),
-        (lambda x: x * 2 if x.shape[1] == 7 else x + 1, "only where seq != 7, which is false at seq=7"),
-        (lambda x: x * 2 if x.shape[1] > x.shape[0] else x + 1, "false at batch=2, seq=2"),
-        (lambda x: sum(x[:, i] for i in range(x.shape[1])), "only where seq == 5"),
+        lambda batch, seq: seq > 20,
+        lambda batch, seq: seq % 2,
+        lambda batch, seq: seq > batch,
+        lambda batch, seq: seq > 1,
+        lambda batch, seq: batch * seq > 1,
     ],
 )
-def test_a_branch_on_a_size_is_refused_with_its_line(tmp_path, function, message):
-    with pytest.raises(CompileError) as caught:
-        export_module(Lambda(function), tmp_path, SEQUENCE, DIMS)
-    assert message in str(caught.value)
-    assert f"test_capture.py:{function.__code__.co_firstlineno}" in str(caught.value)
-    assert "`min`, `max` or `multiple_of`" in str(caught.value)
+def test_a_branch_on_a_size_is_followed(tmp_path, takes):
+    eager = Lambda(lambda x: x * 2 if takes(*x.shape[:2]) else x + 1)
+    library = compile_module(eager, tmp_path, SEQUENCE, DIMS).model
+    for shape in itertools.product((1, 2, 8), (1, 2, 3, 8, 9, 20, 21, 64)):
+        x = torch.randn(*shape, 4)
+        torch.testing.assert_close(library(x)["output_0"], eager(x))
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x * 2 if x.shape[1] > 1 else x + 1, "another path at batch=3, seq=1"),
-        (lambda x: x * 2 if x.shape[0] * x.shape[1] > 1 else x + 1, "another path at batch=1, seq=1"),
-        (lambda x: x.squeeze() + 1, "has another shape"),
+        (lambda x: sum(x[:, i] for i in range(x.shape[1])), r"(?s)over 8 graphs.*test_capture.py:\d+"),
+        (lambda x: x.squeeze() + 1, "Look for a squeeze"),
     ],
 )
-def test_a_branch_at_size_one_is_refused(tmp_path, function, message):
-    with pytest.raises(CompileError, match=message):
+def test_a_branch_that_graphs_cannot_follow_is_refused(tmp_path, function, message):
+    with pytest.raises(CompileError, match=message) as caught:
         export_module(Lambda(function), tmp_path, SEQUENCE, DIMS)
+    assert "`min`, `max` or `multiple_of`" in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_outputs_are_named(result, wanted, sizes):
     [
         ({"logits": A}, ["logit"], "did you mean 'logits'"),
         ((A, B), ["y"], r"1 name\(s\) for the 2 tensor\(s\)"),
-        ({"a": A, "n": 3}, None, "output 'n' is a int"),
+        ({"a": A, "n": "three"}, None, "output 'n' is a str"),
         (None, None, "returns no tensor"),
     ],
 )

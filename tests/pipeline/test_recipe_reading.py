@@ -114,7 +114,7 @@ def test_paths_may_hold_spaces_and_a_tilde(project, monkeypatch):
         ("{max: 8}", "{max: 8, tune: [16]}", "7:26: dims.batch.tune[0]: 16 cannot occur"),
         ("{max: 8}", "{max: 8}\n  seq: {max: 4}", "8:3: dims.seq: no input's shape uses this dim"),
         ("[batch, 4]}", "[bacth, 4]}", "9:31: inputs.x.shape[0]: 'bacth' is not declared under 'dims'; did you mean"),
-        ("[batch, 4]}", "[batch*batch]}", "cannot read 'batch*batch'"),
+        ("[batch, 4]}", "[batch/batch]}", "cannot read 'batch/batch'"),
         ("[batch, 4]}", "[batch-1]}", "'batch-1' can be below 1"),
         ("[batch, 4]}", "[batch, 1000000, 1000000]}", "the limit is 2^36"),
         ("[0, 9]", "[0.5, 9]", "int64 holds whole numbers"),
@@ -198,6 +198,12 @@ def test_set_changes_one_field(project):
     assert changed == replace(plain, threads=2, version="2.0.0")
     assert mistakes(project, CLEAN, "dims.batch.mx=3").startswith("--set dims.batch.mx=3: dims.batch: unknown key")
     assert "expected FIELD=VALUE" in mistakes(project, CLEAN, "precision")
+
+
+def test_set_may_fix_a_dim_but_not_misspell_one(project):
+    fixed = read(project, CLEAN, "inputs.x.shape=[2, 4]", "inputs.ids.shape=[2, 4]")
+    assert fixed == read(project, CLEAN.replace("dims:\n  batch: {max: 8}\n", "").replace("batch", "2"))
+    assert "dims.batc: no input's shape uses" in str(mistakes(project, CLEAN, "dims.batc.max=4"))
 
 
 def test_set_reaches_a_dotted_input(project):

@@ -185,6 +185,8 @@ static void negate_extents(const int64_t *sizes, int64_t *e) { e[0] = sizes[BATC
     (const char *const[]) { __VA_ARGS__ }
 #define MAX(...) \
     (const int64_t[]) { __VA_ARGS__ }
+#define RULE(DIM, SCALE, OFFSET) \
+    { .dim = DIM, .scale = SCALE, .offset = OFFSET }
 #define RULES(...) \
     (const bt_extent[]) { __VA_ARGS__ }
 #define SPECS(...) \
@@ -192,21 +194,21 @@ static void negate_extents(const int64_t *sizes, int64_t *e) { e[0] = sizes[BATC
 
 static const bt_entry entries[] = {
     {"forward", 2, 1,
-     SPECS({"x", 2, 32, 0, 2, TEXT("batch", "4"), MAX(256, 4), RULES({BATCH, 1, 0}, {-1, 1, 4})},
-           {"ids", 0, 64, 0, 1, TEXT("batch"), MAX(256), RULES({BATCH, 1, 0})}),
+     SPECS({"x", 2, 32, 0, 2, TEXT("batch", "4"), MAX(256, 4), RULES(RULE(BATCH, 1, 0), RULE(-1, 1, 4))},
+           {"ids", 0, 64, 0, 1, TEXT("batch"), MAX(256), RULES(RULE(BATCH, 1, 0))}),
      SPECS({"y", 2, 32, 0, 2, TEXT("batch", "4"), MAX(256, 4), NULL}), 3, TEXT("look_up", "scale", "add"), 0, bound,
      forward_extents, arena_bytes, forward},
-    {"accumulate", 1, 1, SPECS({"x", 2, 32, 0, 1, TEXT("4"), MAX(4), RULES({-1, 1, 4})}),
+    {"accumulate", 1, 1, SPECS({"x", 2, 32, 0, 1, TEXT("4"), MAX(4), RULES(RULE(-1, 1, 4))}),
      SPECS({"total", 2, 32, 0, 1, TEXT("4"), MAX(4), NULL}), 1, TEXT("accumulate"), 0, bound, four, arena_bytes,
      accumulate},
     {"double_in_place", 1, 1,
-     SPECS({"x", 2, 32, 1, 2, TEXT("batch", "2*seq+1"), MAX(256, 201), RULES({BATCH, 1, 0}, {SEQ, 2, 1})}),
+     SPECS({"x", 2, 32, 1, 2, TEXT("batch", "2*seq+1"), MAX(256, 201), RULES(RULE(BATCH, 1, 0), RULE(SEQ, 2, 1))}),
      SPECS({"sum", 2, 32, 0, 0, NULL, NULL, NULL}), 1, TEXT("double"), 0, bound, scalar, arena_bytes, double_in_place},
-    {"positives", 1, 1, SPECS({"x", 2, 32, 0, 1, TEXT("seq"), MAX(100), RULES({SEQ, 1, 0})}),
+    {"positives", 1, 1, SPECS({"x", 2, 32, 0, 1, TEXT("seq"), MAX(100), RULES(RULE(SEQ, 1, 0))}),
      SPECS({"kept", 2, 32, 0, 1, TEXT("u0"), MAX(100), NULL}), 1, TEXT("keep"), 1, bound, kept, arena_bytes, positives},
     {"negate", 1, 1,
      SPECS({"x", 4, 16, 0, 3, TEXT("batch", "3", "width"), MAX(256, 3, 64),
-            RULES({BATCH, 1, 0}, {-1, 1, 3}, {WIDTH, 1, 0})}),
+            RULES(RULE(BATCH, 1, 0), RULE(-1, 1, 3), RULE(WIDTH, 1, 0))}),
      SPECS({"negated", 4, 16, 0, 3, TEXT("batch", "3", "width"), MAX(256, 3, 64), NULL}), 1, TEXT("negate"), 0, bound,
      negate_extents, arena_bytes, negate},
 };

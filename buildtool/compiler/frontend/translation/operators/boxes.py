@@ -126,6 +126,11 @@ def _image_of(b: Builder, x: Tensor, regions: Tensor) -> Callable[[Index], Index
     return lambda region: indirect(number(region), x.shape[0])
 
 
+def _channels_last(b: Builder, x: Tensor) -> Tensor:
+    """So that a pixel's channels are loaded as vectors."""
+    return permuted(b.variable(permuted(x, [0, 2, 3, 1])), [0, 3, 1, 2])
+
+
 def _most(b: Builder, shape: list[IndexLike], count: Callable[..., Value]) -> Index:
     found = apply("max", b.reduce("max", shape, count), 0)
     return b.measure(found, 0, _MOST_SAMPLES, f"a box has over {_MOST_SAMPLES} samples along one side of a bin")
@@ -143,7 +148,7 @@ class _Samples:
 @translates("torchvision::roi_align")
 def roi_align(b: Builder, x: Tensor, regions: Tensor, scale: float, *options: Any) -> Tensor:
     (*bins, ratio, aligned), dtype = options, dtypes.computed_as(x.dtype)
-    (boxes, _), image = regions.shape, _image_of(b, x, regions)
+    (boxes, _), image, x = regions.shape, _image_of(b, x, regions), _channels_last(b, x)
 
     def along(side: int, length: Index, bins: IndexLike) -> _Samples:
         def start(box: Index, corner: int = 0) -> Value:
@@ -190,12 +195,13 @@ def roi_align(b: Builder, x: Tensor, regions: Tensor, scale: float, *options: An
         total = b.reduce("add", [down.before.shape[2], across.before.shape[2]], sample)
         return total / apply("max", down.counts(box) * across.counts(box), 1)
 
-    return permuted(b.compute([boxes, *bins, x.shape[1]], b.dtype, element), [0, 3, 1, 2])
+    return permuted(b.variable(b.compute([boxes, *bins, x.shape[1]], b.dtype, element)), [0, 3, 1, 2])
 
 
 @translates("torchvision::roi_pool")
 def roi_pool(b: Builder, x: Tensor, regions: Tensor, scale: float, *bins: IndexLike) -> tuple[Tensor, Tensor]:
     (boxes, _), dtype, image = regions.shape, dtypes.computed_as(x.dtype), _image_of(b, x, regions)
+    x = _channels_last(b, x)
 
     def along(side: int, length: Index, bins: IndexLike) -> tuple[Tensor, Tensor, Index]:
         def edge(box: Index, corner: int) -> Value:
@@ -233,7 +239,7 @@ def roi_pool(b: Builder, x: Tensor, regions: Tensor, scale: float, *bins: IndexL
 
     shape, lowest = [boxes, *bins, x.shape[1]], float(np.finfo(dtype).min)
     best = b.compute(shape, b.dtype, lambda *i: where(is_empty(*i), 0, over_bin("max", lowest, lambda v, _: v, *i)))
-    return permuted(best, [0, 3, 1, 2]), permuted(b.compute(shape, "int32", place), [0, 3, 1, 2])
+    return permuted(b.variable(best), [0, 3, 1, 2]), permuted(b.compute(shape, "int32", place), [0, 3, 1, 2])
 
 
 @translates("torchvision::deform_conv2d")

@@ -35,6 +35,7 @@ from buildtool.compiler.ir.value import (
 )
 
 Resize = Callable[[Builder, Tensor, int, "Scale"], Tensor]
+_VECTOR = 16  # taps: a long filter is padded with zeros to whole vectors
 
 
 class Scale:
@@ -120,31 +121,38 @@ class _Taps:
 
     first: Callable[[Index], Value]
     weights: Tensor  # [new positions, taps]
+    is_inside: bool = False  # whether every tap is, so that they can be loaded as one vector
 
     def source(self, x: Tensor, along: int, index: Sequence[Index], tap: Index) -> Value:
-        at = indirect(cast(self.first(index[along]), "int64") + from_index(tap), x.shape[along])
-        return x(*replaced(index, along, at))
+        first, old = cast(self.first(index[along]), "int64"), x.shape[along]
+        if self.is_inside:
+            return x(*replaced(index, along, indirect(first, old - self.weights.shape[1] + 1) + tap))
+        return x(*replaced(index, along, indirect(first + from_index(tap), old)))
 
 
 def _stretched(reach: int, b: Builder, scale: Scale) -> _Taps:
     """The filter, which has this `reach` to each side, is stretched by the downsampling ratio."""
     widest = ceil_divide(scale.old, maximum(scale.new - int(scale.align_corners), 1))
-    taps, stretch = minimum(widest * (2 * reach) + 2, scale.old), apply("max", scale.step, 1)
+    taps, stretch = widest * (2 * reach) + 2, apply("max", scale.step, 1)
+    taps = minimum(ceil_divide(taps, _VECTOR) * _VECTOR if taps.bounds[1] > _VECTOR // 2 else taps, scale.old)
+
+    def first_used(at: Index) -> Value:
+        return apply("max", apply("trunc", scale.step * (scale.real(at) + 0.5) - stretch * reach + 0.5), 0)
 
     def first(at: Index) -> Value:
-        return apply("max", apply("trunc", scale.step * (scale.real(at) + 0.5) - stretch * reach + 0.5), 0)
+        return apply("min", first_used(at), scale.real(scale.old - taps))
 
     def weight(at: Index, tap: Index) -> Value:
         position = first(at) + scale.real(tap)
         distance = (position - scale.step * (scale.real(at) + 0.5) + 0.5) / stretch
-        return where(position < scale.real(scale.old), _filter(reach, distance, -0.5), 0)
+        return where(position >= first_used(at), _filter(reach, distance, -0.5), 0)
 
     raw = b.statistic([scale.new, taps], scale.dtype, weight)
     totals = b.statistic([scale.new], scale.dtype, lambda at: b.reduce("add", [taps], partial(raw, at)))
     shares = b.statistic(
         raw.shape, scale.dtype, lambda at, tap: raw(at, tap) / where(apply("eq", totals(at), 0), 1, totals(at))
     )
-    return _Taps(b.compute([scale.new], "int64", first), shares)
+    return _Taps(b.compute([scale.new], "int64", first), shares, is_inside=True)
 
 
 def _plain(reach: int, b: Builder, scale: Scale) -> _Taps:
@@ -237,7 +245,9 @@ def _resize(resize: Resize, smooth: bool, b: Builder, x: Tensor, _: Any, *option
     factors += [None] * (x.rank - 2 - len(factors))
     dtype = "float64" if smooth and x.dtype in ("float64", "uint8") else "float32"
     shortcuts = _shortcuts(resize, b, x) if any(factors) else ((), TRUE)
-    for along in reversed(range(2, x.rank)):
+    # Rows are whole vectors, so it pays to drop them first. Bytes are rounded after each pass, in eager's order.
+    is_shrunk_first = resize in (_SMOOTH_LINEAR, _SMOOTH_CUBIC) and not is_bytes
+    for along in range(2, x.rank)[:: 1 if is_shrunk_first else -1]:
         scale = Scale(x.shape[along], b.shape[along], factors[along - 2], align_corners, dtype)
         x = (
             _FOR_BYTES[resize](b, x, along, scale)
