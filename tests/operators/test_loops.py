@@ -47,6 +47,7 @@ def test_a_loop_is_replayed_with_other_tensors(target):
     check(cumulative, *calls, target=target, dynamic=[{0: "n"}], dims={"n": (1, 9)})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="eager takes a pointwise scan only on a GPU")
 def test_associative_scan_and_map(target):
     def decay(x):
         def combine(early, late):

@@ -89,6 +89,7 @@ def saved_quantised(model, folder, quantise, **changed):
     plain = {key: value for key, value in state.items() if "?" not in key}
     replaced = {key.partition("?")[0] + "weight" for key in state if "?" in key}
     kept = {key.replace("?", ""): value for key, value in state.items() if key not in replaced}
+    (folder / "model.safetensors").unlink()  # it is still mapped
     safetensors.torch.save_file(kept, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings | changed}
     (folder / "config.json").write_text(json.dumps(config))

@@ -67,7 +67,7 @@ def suppress(b: Builder, boxes: Tensor, scores: Tensor, threshold: float, labels
         return filled([0], "int64", 0)
     order = sorting_order(b, scores, falling)
     if dtype == "float32" and float(np.float32(threshold)) > threshold:  # eager compares with a double
-        threshold = float(np.nextafter(np.float32(threshold), -1))
+        threshold = float(np.nextafter(np.float32(threshold), np.float32(-1)))
 
     def ranked(value: Callable[[Index], Value]) -> Tensor:
         return b.variable(Tensor(dtype, formula_of([count], lambda i: value(indirect(order(i), count)))))
