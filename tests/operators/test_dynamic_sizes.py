@@ -21,6 +21,11 @@ class Model(nn.Module):
         return self.function(self, x, x.shape[1])
 
 
+def chunks(_, x, n):
+    x = functional.pad(x, (0, 0, 0, -n % 64)).reshape(2, -1, 64, 2, 2)
+    return torch.einsum("bclhn,bcshn->bclsh", x, x)
+
+
 def windows(self, x, n):
     return functional.pad(x, (0, 0, 0, -n % 8)).view(2, -1, 8, 4).softmax(2).flatten(1, 2)[:, :n]
 
@@ -38,6 +43,7 @@ def branching(self, x, n):
     [
         (lambda self, x, n: self.layer(x[:, :16]) + x[:, -16:], 1, 1),
         (windows, 1, 1),
+        (chunks, 1, 1),
         (lambda _, x, n: x.topk(int(float(n) * 0.7), 1)[0], 2, 1),
         (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
         (lambda _, x, n: x[:, : int(math.sqrt(n))] * 2, 1, 1),
