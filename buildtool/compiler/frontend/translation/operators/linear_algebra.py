@@ -16,11 +16,16 @@ from buildtool.compiler.frontend.translation.operators.registry import decompose
 _MOST_HALVINGS = 20
 
 
-def _lanes(x: Tensor, rank: int = 2) -> Tensor:
-    """With its batch as one last dimension."""
+def _require_real(x: Tensor) -> None:
+    """The rest of the operator also stays in full precision."""
     if x.is_complex():
         raise Unsupported("complex matrices; use the real matrix [[re, -im], [im, re]]")
     in_full_precision()
+
+
+def _lanes(x: Tensor, rank: int = 2) -> Tensor:
+    """With its batch as one last dimension."""
+    _require_real(x)
     return x.reshape(math.prod(x.shape[:-rank]), *x.shape[-rank:]).movedim(0, -1)
 
 
@@ -246,7 +251,7 @@ def pseudoinverse(a: Tensor, atol: Tensor | None = None, rtol: Tensor | None = N
 @decomposes("linalg_matrix_exp")
 def exponential(a: Tensor) -> Tensor:
     """Scaling and squaring of a Taylor series, in float64."""
-    _lanes(a)
+    _require_real(a)
     if not a.numel():
         return a.clone()
     halvings = a.double().abs().sum(-2, True).amax(-1, True).log2().ceil().clamp(0, _MOST_HALVINGS)
