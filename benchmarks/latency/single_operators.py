@@ -1,114 +1,116 @@
-"""Times single operators beside eager. On a GPU, eager is replayed in a CUDA graph where it can be captured.
+"""Times single operators beside eager, and compares their results.
 
-python benchmarks/latency/single_operators.py [--device cuda] [--profile] [PATTERN ...]
+    python benchmarks/latency/single_operators.py [--device cuda] [--jobs N] [--tuned] [--profile] [PATTERN ...]
+
+On a GPU, each side is replayed in a CUDA graph where it can be captured. The exit status is 1 if a row is wrong.
 """
 
 import argparse
 import contextlib
 import fnmatch
+import multiprocessing
+import shutil
 import statistics
 import sys
-import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
 from timing import measure, print_kernels, replayed
-from torch import fft, linalg, nn
-from torch.nn import functional
-from torchvision import ops
+from torch.utils import _pytree
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-from support.modules import compile_module
+torch.manual_seed(0)  # so that each process makes the same layers
+from operator_rows import ROWS, Integers  # noqa: E402
+from support.modules import compile_module  # noqa: E402
 
-from buildtool.loader import open_model
+from buildtool.loader import open_model  # noqa: E402
 
-
-class Row(nn.Module):
-    def __init__(self, function, *shapes, dtype="float32"):
-        super().__init__()
-        self.function, self.shapes, self.dtype = function, shapes, dtype
-
-    def forward(self, x, y=None):
-        return self.function(x) if y is None else self.function(x, y)
+MOST_ERROR = 1e-3  # far over rounding, and far under a wrong result
 
 
-def boxes(x, size):
-    return torch.cat([x[:, :2].abs(), x[:, :2].abs() + x[:, 2:].abs() + 0.1], 1) * size
+def build(options, name):
+    warnings.simplefilter("ignore")
+    inputs = {
+        key: (str(x.dtype).removeprefix("torch."), x.shape, (0, x.below - 1))
+        if isinstance(x, Integers)
+        else ("float32", x)
+        for key, x in ROWS[name].inputs.items()
+    }
+    try:
+        compile_module(ROWS[name], options.folder / name, inputs, target=options.device, timed=options.tuned)
+    except Exception as error:
+        print(f"{name} failed to build: {error!r:.400}", flush=True)
 
 
-def regions(x):
-    return functional.pad(boxes(x, 12), (1, 0))
+def error_of(found, expected):
+    """Among floats. Positions may differ where values tie."""
+    pairs = zip(map(torch.as_tensor, found.values()), _pytree.tree_leaves(expected), strict=True)
+    pairs = [(a.to(b.device, torch.float64), b.double()) for a, b in pairs if b.is_floating_point() or len(found) == 1]
+    return max((float((a - b).norm() / b.norm()) for a, b in pairs), default=0)
 
 
-def spectrogram(x, size, hop):
-    return torch.stft(x, size, hop, window=torch.hann_window(size, device=x.device), return_complex=True).abs()
-
-
-def positive(a):
-    return a @ a.mT + torch.eye(a.shape[-1], device=a.device)
-
-
-def nearest_rotation(a):
-    u, _, vh = linalg.svd(a)
-    return u @ vh
-
-
-def resized(x, size, antialias):
-    return functional.interpolate(x, size, mode="bilinear", antialias=antialias)
-
-
-ROWS = {
-    "lstm-200x1x256": Row(nn.LSTM(256, 256), [200, 1, 256]),
-    "lstm-100x32x256": Row(nn.LSTM(256, 256), [100, 32, 256]),
-    "lstm-1000x1x32": Row(nn.LSTM(32, 32), [1000, 1, 32]),
-    "gru-200x1x256": Row(nn.GRU(256, 256), [200, 1, 256]),
-    "stft-400": Row(partial(spectrogram, size=400, hop=160), [1, 480_000]),
-    "stft-1024": Row(partial(spectrogram, size=1024, hop=256), [1, 220_500]),
-    "rfft-65536": Row(lambda x: fft.irfft(fft.rfft(x) * 2), [4, 65536]),
-    "fft2-512x768": Row(lambda x: fft.fft2(x).real, [1, 512, 768]),
-    **{f"inv-{b}x{n}": Row(lambda a: linalg.inv(positive(a)), [b, n, n]) for b, n in ((4096, 3), (256, 16), (1, 64))},
-    "cholesky-256x16": Row(lambda a: linalg.cholesky(positive(a)), [256, 16, 16]),
-    "qr-256x16": Row(linalg.qr, [256, 16, 16]),
-    **{f"svd-{b}x{n}": Row(nearest_rotation, [b, n, n]) for b, n in ((4096, 3), (1, 3), (64, 16))},
-    **{f"eigh-{b}x{n}": Row(lambda a: linalg.eigvalsh(positive(a)), [b, n, n]) for b, n in ((4096, 3), (1, 32))},
-    **{f"nms-{n}": Row(lambda x, y: ops.nms(boxes(x, 99), y, 0.5), [n, 4], [n]) for n in (300, 5000)},
-    "roi_align-2": Row(lambda x, y: ops.roi_align(x, regions(y), 7, 1, 2), [1, 256, 50, 68], [200, 4]),
-    "roi_align-adaptive": Row(lambda x, y: ops.roi_align(x, regions(y), 7), [1, 256, 50, 68], [200, 4]),
-    "roi_pool": Row(lambda x, y: ops.roi_pool(x, regions(y), 7), [1, 256, 50, 68], [200, 4]),
-    "deform_conv2d": Row(ops.DeformConv2d(64, 64, 3, padding=1), [1, 64, 56, 56], [1, 18, 56, 56]),
-    "resize-bytes": Row(partial(resized, size=(224, 224), antialias=True), [1, 3, 720, 1280], dtype="uint8"),
-    "resize-floats": Row(partial(resized, size=(224, 224), antialias=True), [1, 3, 720, 1280]),
-    "multinomial": Row(lambda x: x.softmax(-1).multinomial(1), [8, 50_000]),
-}
+def as_graph(call):
+    """Neither side can be captured where the host waits for a size."""
+    stream = torch.cuda.current_stream()
+    with contextlib.suppress(Exception):
+        return replayed(call)
+    torch.cuda.set_stream(stream)
+    return call
 
 
 @torch.no_grad()
+def compare(options, name):
+    """Our speed against eager, and whether the result is right."""
+    row = ROWS[name].to(options.device)
+    tensors = {key: x.to(options.device) for key, x in row.tensors().items()}
+    model = open_model(options.folder / name / "library.so", options.folder / name / "archive.safetensors", "test")
+    calls = {"ours": partial(model.context(), **tensors), "eager": partial(row, **tensors)}
+    if name == "resize-bytes" and options.device == "cuda":  # which eager has only for floats there
+        calls["eager"] = lambda: row(tensors["x"].float()).round().byte()
+    error = 0 if row.is_random else error_of(calls["ours"](), calls["eager"]())
+    calls = {side: as_graph(call) if options.device == "cuda" else call for side, call in calls.items()}
+    ours, theirs = measure(calls, options.device, options.seconds, settling=0.01).values()
+    is_right = error < MOST_ERROR * (1 if all(x.dtype != torch.uint8 for x in tensors.values()) else 10)
+    note = "" if is_right else f"  WRONG by {error:.1e}"
+    print(f"{name:36} {ours * 1e3:9.3f} ms, eager {theirs * 1e3:9.3f} ms: {theirs / ours:6.2f}x{note}", flush=True)
+    if theirs / ours < options.profile:
+        print_kernels(model.entries["forward"], tensors)
+    return theirs / ours, is_right
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--profile", action="store_true")
-    options, ratios = parser.parse_args(), []
-    for name in (name for name in ROWS if any(fnmatch.fnmatch(name, each) for each in options.patterns)):
-        row = ROWS[name]
-        inputs = {key: (row.dtype, shape) for key, shape in zip("xy", row.shapes, strict=False)}
-        tensors = {
-            key: torch.randn(shape).to(options.device, getattr(torch, kind)) for key, (kind, shape) in inputs.items()
-        }
-        with tempfile.TemporaryDirectory() as folder:
-            compile_module(row, Path(folder), inputs, target=options.device, timed=True)
-            model = open_model(Path(folder, "library.so"), Path(folder, "archive.safetensors"), "test")
-            eager = partial(row.to(options.device), **tensors)
-            with contextlib.suppress(RuntimeError):
-                eager = replayed(eager) if options.device == "cuda" else eager
-            ours, theirs = measure({"ours": partial(model, **tensors), "eager": eager}, options.device, 0.25).values()
-            ratios.append(theirs / ours)
-            print(f"{name:20} {ours * 1e3:9.3f} ms, eager {theirs * 1e3:9.3f} ms: {ratios[-1]:.2f}x", flush=True)
-            if options.profile:
-                print_kernels(model.entries["forward"], tensors)
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+    parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning")
+    parser.add_argument("--tuned", action="store_true", help="time the candidates, in place of the cost model's choice")
+    parser.add_argument("--seconds", type=float, default=0.1, help="of timing, for each side of a row")
+    parser.add_argument("--profile", type=float, default=0, metavar="RATIO", help="list the kernels of slower rows")
+    parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks/operators"))
+    parser.add_argument("--build-only", action="store_true")
+    parser.add_argument("--time-only", action="store_true", help="use the libraries that are in the folder")
+    options = parser.parse_args()
+    names = [name for name in ROWS if any(fnmatch.fnmatch(name, each) for each in options.patterns)]
+    torch.backends.cudnn.allow_tf32 = False
+    if not options.time_only:
+        for name in names:
+            shutil.rmtree(options.folder / name, ignore_errors=True)
+        with ProcessPoolExecutor(
+            options.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
+        ) as pool:
+            list(pool.map(partial(build, options), names))
+    built = [name for name in names if (options.folder / name / "library.so").exists()]
+    if options.build_only:
+        return built != names
+    results = {name: compare(options, name) for name in built}
+    ratios = {name: ratio for name, (ratio, _) in results.items()}
+    print("slowest:", ", ".join(f"{name} {ratios[name]:.2f}x" for name in sorted(ratios, key=ratios.get)[:10]))
+    print(f"geometric mean of {len(ratios)} rows: {statistics.geometric_mean(ratios.values()):.2f}x")
+    return not (built == names and all(is_right for _, is_right in results.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

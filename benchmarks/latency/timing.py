@@ -20,13 +20,13 @@ def replayed(call):
     return graph.replay
 
 
-def measure(calls, device, seconds):
+def measure(calls, device, seconds, settling=SETTLING_SECONDS):
     """The median seconds of each call. They take turns, so that a drifting machine treats all alike."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     samples = collections.defaultdict(list)
     for _ in range(ROUNDS):
         for name, call in calls.items():
-            warm = time.perf_counter() + (SETTLING_SECONDS if device == "cpu" else 0.005)
+            warm = time.perf_counter() + (settling if device == "cpu" else 0.005)
             while time.perf_counter() < warm:
                 call()
                 wait()

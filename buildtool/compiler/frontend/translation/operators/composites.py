@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from buildtool.compiler.frontend.torch_internals import assert_async, size_oblivious
+from buildtool.compiler.frontend.torch_internals import assert_async
 from buildtool.compiler.frontend.translation.builder import Unsupported
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translation_so_far
 from buildtool.compiler.ir.value import FromIndex
@@ -213,10 +213,3 @@ def spherical_bessel(x: Tensor) -> Tensor:
 def embedding_bag_in_core_aten(*arguments: Any) -> tuple[Tensor | None, ...]:
     padding = arguments[8] if len(arguments) > 8 else -1
     return embedding_bag(*arguments[:8], padding=None if padding < 0 else padding)  # type: ignore[misc]
-
-
-@decomposes("einsum")
-def einsum(*arguments: Any, **keywords: Any) -> Any:
-    """Torch's own drops each axis that happens to be 1 in the example, such as a count of chunks."""
-    with size_oblivious():
-        return torch.ops.aten.einsum.default.decompose(*arguments, **keywords)
