@@ -49,7 +49,7 @@ def error_of(found, expected):
     """Among floats. Positions may differ where values tie."""
     pairs = zip(map(torch.as_tensor, found.values()), _pytree.tree_leaves(expected), strict=True)
     pairs = [(a.to(b.device, torch.float64), b.double()) for a, b in pairs if b.is_floating_point() or len(found) == 1]
-    return max((float((a - b).norm() / b.norm()) for a, b in pairs), default=0)
+    return max((float((a - b).norm() / b.norm().clamp_min(1e-30)) for a, b in pairs), default=0)
 
 
 def as_graph(call):

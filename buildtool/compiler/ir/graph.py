@@ -12,7 +12,7 @@ from typing import Literal
 
 from buildtool.compiler.ir.index import Axis, Index, Shape, Symbol
 from buildtool.compiler.ir.term import Mapper, Term
-from buildtool.compiler.ir.value import TRUE, Const, Formula, Load, Value, axes_of, load
+from buildtool.compiler.ir.value import TRUE, Const, Formula, Load, ReduceOp, Value, axes_of, load
 from buildtool.compiler.ir.weight_formats import WeightFormat
 
 GENERATOR = "random state"  # two int64: a context's seed, and how many of its calls have drawn numbers
@@ -193,6 +193,22 @@ class SafeSoftmax(Softmax):
 
 
 @dataclass(frozen=True, eq=False)
+class Sort(Operation):
+    """The int64 `items` of each row in rising order, from the rank `first` on. Those that are kept must all differ."""
+
+    items: Formula
+    first: Index
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Operation):
+    """Inclusive, along the last dimension, in a dtype of 32 or 64 bits."""
+
+    op: ReduceOp | Literal["logaddexp"]
+    x: Formula
+
+
+@dataclass(frozen=True, eq=False)
 class Linear(Operation):
     """`x` [..., K] times `weight` [N, K] transposed, plus `bias` [N]."""
 
@@ -262,6 +278,18 @@ class Convolution(Operation):
     x: Formula
     weight: Formula
     bias: Formula | None
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class WeightGradient(Operation):
+    """The gradient of a Convolution's weight, from its `x` and the `gradient` of its result."""
+
+    x: Formula
+    gradient: Formula
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]

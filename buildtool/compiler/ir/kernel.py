@@ -113,6 +113,10 @@ class Loop(Body):
         return self.collides
 
     @property
+    def depends_on_data(self) -> bool:
+        return self.collides or any(part.limits for part in find(Reduce, self))
+
+    @property
     def is_parallel_loop(self) -> bool:
         return not self.collides
 
@@ -122,7 +126,7 @@ class Gemm(Body):
     """A batched matmul, or a convolution as an implicit GEMM: the sum of `left * right` over `tap` and `depth`.
 
     The stores are its epilogue. `row`, `column` and `depth` are BLAS's M, N and K, and `tap` is a place in the window.
-    `left` depends on (group, row, tap, depth), is contiguous along `depth`, and has a guard that ignores `depth`.
+    `left` depends on (group, row, tap, depth). On a CPU it is contiguous along `depth`, which its guard ignores.
     `right` depends on (group, column, tap, depth), in the layout that the target wants. Where it is dequantised,
     `left` holds floats, and an `arithmetic` of int8 says that the kernel rounds them by block.
     """
@@ -376,6 +380,26 @@ class UserKernel(Body):
     stages: int
     stores: tuple[Store, ...]
     arithmetic = "float32"
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:  # type: ignore[override]
+        return ()
+
+    @property
+    def operands(self) -> tuple[Load, ...]:
+        return self.tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Routine(Body):
+    """A hand-written function of a CPU's support code. It takes where its loads and stores start, and then `sizes`."""
+
+    name: str
+    tensors: tuple[Load, ...]
+    sizes: Shape
+    stores: tuple[Store, ...]
+    arithmetic = "float32"
+    depends_on_data = True
 
     @property
     def axes(self) -> tuple[Axis, ...]:  # type: ignore[override]

@@ -241,6 +241,16 @@ class Reduce(Value):
         low, high = dtypes.limits(self.dtype)
         return const({"add": 0, "mul": 1, "max": low, "min": high}[self.op], self.dtype)
 
+    @cached_property
+    def limits(self) -> dict[Axis, Value]:
+        """Values read from data, from which on an axis adds only neutral terms, so that its loop may end there."""
+        match self.body:
+            case Apply("where", (condition, _, otherwise)) if otherwise is self.neutral:
+                tests = [part.arguments for part in conjuncts(condition) if isinstance(part, Apply) and part.op == "lt"]
+                own = {from_index(axis): axis for axis in self.axes}
+                return {own[at]: end for at, end in tests if at in own and end.free_axes.isdisjoint(self.axes)}
+        return {}
+
     def substitute_inside(self, bindings: Mapping[Axis, Index]) -> Value:
         inner = {axis: index for axis, index in bindings.items() if axis in self.free_axes}
         taken = self.free_axes.union(*(index.free_axes for index in inner.values()))

@@ -63,7 +63,7 @@ def verify_program(program: Program, has_panels: bool) -> None:
 def verify_preparation(program: Program) -> None:
     verify_program(program, has_panels=True)
     for kernel, name in program.kernel_names.items():
-        _require(not kernel.body.operands, f"{name} would be folded, but needs a configuration", kernel)
+        _require(not kernel.body.is_tiled, f"{name} would be folded, but needs a configuration", kernel)
 
 
 def _verify_entry(entry: EntryPoint, program: Program) -> None:
@@ -96,7 +96,7 @@ def _verify_kernel(kernel: Kernel, name: str, has_panels: bool, when: When | Non
     for access in walk(body):
         if isinstance(access, Load | Store) and access.guard is TRUE:
             require(_stays_inside(access.index[0], elements[access.buffer], when), f"{name} overruns {access.buffer}")
-    for operand, strided, contiguous in body.operand_layouts:
+    for operand, strided, contiguous in body.operand_layouts if has_panels or type(body) is not Gemm else ():
         require(_is_contiguous(operand, contiguous), f"{name} needs {operand.buffer} contiguous")
         require(contiguous not in operand.guard.free_axes, f"{name} cannot guard along {contiguous.name}")
         require(not strided or operand.index[0].stride(strided), f"{name} needs even strides in {operand.buffer}")

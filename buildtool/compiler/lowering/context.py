@@ -91,6 +91,11 @@ class Context:
                 self.constant.add(buffer.name)
         return self._staged[key]
 
+    def is_contiguous(self, formula: Formula, dimension: int) -> bool:
+        """Whether it is a plain load with a stride of 1 along that dimension."""
+        element, axis = formula.value, formula.axes[dimension]
+        return isinstance(element, Load) and element.guard is TRUE and self.program.offset(element).stride(axis) is ONE
+
     def operand(self, formula: Formula, dtype: str, contiguous: int | None = -1, even: Sequence[int] = ()) -> Formula:
         """The formula as a plain load of `dtype`, with a stride of 1 along one dimension and even strides on others."""
         element = formula.value

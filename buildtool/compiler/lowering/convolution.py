@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.ir.graph import NARROWEST_GROUP, Convolution, Node
+from buildtool.compiler.ir.graph import NARROWEST_GROUP, Convolution, Node, WeightGradient
 from buildtool.compiler.ir.index import ONE, Index, IndexLike, as_index, ceil_divide, product, unflatten
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, guarded, inside, load, where
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.matmul import choose_operands, gemm_axes, lower_gemm, suits_gemm, summed
 from buildtool.compiler.lowering.winograd import lower_by_winograd, winograd_scheme
 
-_FEW_CHANNELS, _WIDE_GROUP = 16, 32
+_FEW_CHANNELS, _WIDE_GROUP, _WIDE_ROW = 16, 32, 24
 
 
 def lower_convolution(context: Context, node: Node, convolution: Convolution) -> None:
@@ -22,7 +23,8 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
     convolution = _with_wider_groups(context, convolution)
     outputs, inputs, *window = convolution.weight.shape
     narrow = convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < NARROWEST_GROUP
-    if narrow or not suits_gemm(context, node, inputs, *window):
+    is_filter = not node.quantised and (outputs * inputs).bounds[1] <= NARROWEST_GROUP
+    if narrow or is_filter or not suits_gemm(context, node, inputs, *window):
         _lower_as_loop(context, node, convolution)
         return
     context.allocate(node, channels_last(node))
@@ -70,7 +72,7 @@ def padded(x: Formula, sample: IndexLike, channel: IndexLike, source: Sequence[I
     return where(real, guarded(x(sample, channel, *source), real), 0)
 
 
-def source_of(convolution: Convolution, at: Sequence[Index], steps: Sequence[Index]) -> list[Index]:
+def source_of(convolution: Convolution | WeightGradient, at: Sequence[Index], steps: Sequence[Index]) -> list[Index]:
     parts = zip(at, steps, convolution.stride, convolution.dilation, convolution.padding, strict=True)
     return [position * stride + step * spread - padding for position, step, stride, spread, padding in parts]
 
@@ -138,16 +140,31 @@ def _lower_by_rows(context: Context, node: Node, convolution: Convolution) -> No
 
 
 def _lower_as_loop(context: Context, node: Node, convolution: Convolution) -> None:
-    """Depthwise and other narrow convolutions run their vectors across the channels."""
+    """For depthwise and other narrow convolutions. Vectors run across the channels, or along the rows of planes."""
     outputs, inputs, *window = convolution.weight.shape
     x, weight, bias, spatial = convolution.x, convolution.weight, convolution.bias, len(window)
-    if node.name not in context.constant:
+    is_planar = outputs.bounds[1] < _FEW_CHANNELS // 2 or (context.is_contiguous(x, -1) and convolution.stride[-1] == 1)
+    is_planar = is_planar and typical(node.shape[-1]) >= _WIDE_ROW and node.name not in context.constant
+    if is_planar:
+        x, convolution = _padded_planes(context, node, convolution), convolution.with_field("padding", (0,) * spatial)
+    elif node.name not in context.constant:
         x = context.operand(x, context.storage[node.name], 1)
         weight = context.stage(weight, node.dtype, [*range(2, 2 + spatial), 1, 0])
 
     def term(sample: Index, channel: Index, *rest: Index) -> Value:
         at, steps, depth = rest[:spatial], rest[spatial:-1], rest[-1]
-        first = channel // (outputs // convolution.groups) * inputs
-        return padded(x, sample, first + depth, source_of(convolution, at, steps)) * weight(channel, depth, *steps)
+        first, source = channel // (outputs // convolution.groups) * inputs, source_of(convolution, at, steps)
+        element = x(sample, first + depth, *source) if is_planar else padded(x, sample, first + depth, source)
+        return element * weight(channel, depth, *steps)
 
-    summed(context, node, (*window, inputs), term, (lambda *i: bias(i[1])) if bias else None, channels_last(node))
+    order = range(len(node.shape)) if is_planar else channels_last(node)
+    summed(context, node, (*window, inputs), term, (lambda *i: bias(i[1])) if bias else None, order)
+
+
+def _padded_planes(context: Context, node: Node, convolution: Convolution) -> Formula:
+    """All that the windows read, so that no tap needs a mask."""
+    last = source_of(convolution, [n - 1 for n in node.shape[2:]], [k - 1 for k in convolution.weight.shape[2:]])
+    reach = (at + 1 + amount for at, amount in zip(last, convolution.padding, strict=True))
+    sample, channel, *places = axes = axes_of((*convolution.x.shape[:2], *reach))
+    source = [axis.index - amount for axis, amount in zip(places, convolution.padding, strict=True)]
+    return context.operand(Formula(axes, padded(convolution.x, sample, channel, source)), context.storage[node.name])

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Linear, MatMul, Node, Quantisation
-from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_index, product, unflatten
+from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_index, ceil_divide, product, unflatten
 from buildtool.compiler.ir.kernel import Gemm, Store, result_slot
+from buildtool.compiler.ir.loop_program import LoopNest, contents
 from buildtool.compiler.ir.panels import Panels
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, cast, guarded, inside, reduce, where
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
@@ -18,6 +19,7 @@ from buildtool.compiler.lowering.weight_only import weight_only_operands
 
 Element = Callable[..., Value]
 
+_SHALLOW = 4
 _DEEPEST_FOR_INTEGERS = 1 << 16  # a sum must fit in 32 bits
 
 
@@ -125,6 +127,12 @@ def lower_linear(context: Context, node: Node, linear: Linear) -> None:
     if weight in context.whole_rows:
         _lower_weight_only(context, node, linear)
         return
+    if not context.is_constant(weight) and _is_thin(product(x.shape[:-1]), columns, depths):
+        _sum_linear(context, node, linear)
+        return
+    if context.rules.reads_any_layout and not context.is_constant(weight) and not bias:
+        _lower_two_activations(context, node, (), x, weight)
+        return
     quantisation = quantisation_of(context, node, weight)
     if not quantisation and product(x.shape[:-1]) is ONE and context.rules.prefers_gemv(columns, depths):
         # In a GEMM's own layout, so that entry points with more rows share the copy.
@@ -170,10 +178,78 @@ def _lower_weight_only(context: Context, node: Node, linear: Linear) -> None:
     context.anchor(node, Gemm(group, row, column, tap, depth, left, right, operands.arithmetic, (store,)))
 
 
+def _is_thin(rows: Index, columns: Index, depth: Index) -> bool:
+    """Whether a GEMM would spend more on packing and padding its operands than on multiplying them."""
+    return ONE in (rows, columns, depth) or (depth.bounds[1] <= _SHALLOW and columns.bounds[1] <= 2 * _SHALLOW)
+
+
+def _lower_two_activations(context: Context, node: Node, batch: Shape, left: Formula, right: Formula) -> None:
+    """`left` is [*batch, *rows, depth], and `right` [*batch, columns, depth]."""
+    *rows, depth = left.shape[len(batch) :]
+    operands = choose_operands(context, node, depth)
+    is_transposed = len(rows) == 1 and dtypes.BYTES[operands.left] == 2 and context.is_contiguous(left, -2)
+    left, right = context.operand(left, operands.left, -1 - is_transposed), context.operand(right, operands.right, None)
+
+    def leading(group: Index, row: Index) -> Shape:
+        return *unflatten(group, batch), *unflatten(row, rows)
+
+    context.allocate(node)
+    lower_in_any_layout(
+        context,
+        node,
+        (product(batch), product(rows), right.shape[-2], depth),
+        operands,
+        lambda group, row, at: left(*leading(group, row), at),
+        lambda group, column, at: right(*unflatten(group, batch), column, at),
+        lambda group, row, column: (*leading(group, row), column),
+    )
+
+
+def lower_in_any_layout(
+    context: Context,
+    node: Node,
+    extents: Shape,
+    operands: Operands,
+    left: Element,
+    right: Element,
+    position: Callable[[Index, Index, Index], Shape],
+) -> None:
+    """A GPU's GEMM of [groups, rows, columns, depth], whose operands are loads already."""
+    (groups, rows, columns, depths), splits = extents, context.rules.depth_splits(*extents)
+    stretch = depths if splits == 1 else ceil_divide(depths, 32 * splits) * 32
+    axes = part, row, column, _, depth = gemm_axes(groups * splits, rows, columns, ONE, stretch)
+    split, group = unflatten(part, [as_index(splits), groups])
+    real = inside(at := split * stretch + depth, depths)
+    pair = guarded(left(group, row.index, at), real), guarded(right(group, column.index, at), real)
+
+    def multiply(buffer: str, index: Shape, result: Value) -> None:
+        assert isinstance(pair[0], Load) and isinstance(pair[1], Load)
+        body = Gemm(*axes, pair[0], pair[1], operands.arithmetic, (Store(buffer, index, result, TRUE, "set"),))  # type: ignore[call-arg]
+        context.program.nests.append(LoopNest(body, (node.origin,)))
+
+    result = result_slot(part, row, column)
+    if splits == 1:
+        multiply(node.name, position(group, row.index, column.index), cast(result, node.dtype))
+    else:
+        parts = context.program.allocate(f"{node.name} parts", "float32", (groups * splits, rows, columns))
+        multiply(parts.name, (part.index, row.index, column.index), result)
+        places, (along,) = axes_of(extents[:3]), axes_of([splits], "r")
+        total = reduce("add", [along], contents(parts)(along.index * groups + places[0], *places[1:]))
+        store = Store(node.name, position(*(axis.index for axis in places)), cast(total, node.dtype), TRUE, "set")
+        context.program.loop(places, store, node.origin)
+    context.program.whole.add(node.name)
+
+
 def lower_matmul(context: Context, node: Node, matmul: MatMul) -> None:
     *batch_shape, rows, depths = matmul.left.shape
-    if not suits_gemm(context, node, depths):
+    is_packed_ahead = context.is_constant(matmul.right)
+    if not suits_gemm(context, node, depths) or (not is_packed_ahead and _is_thin(rows, node.shape[-1], depths)):
         summed(context, node, (depths,), lambda *i: matmul.left(*i[:-2], i[-1]) * matmul.right(*i[:-3], i[-1], i[-2]))
+        return
+    if context.rules.reads_any_layout and not is_packed_ahead:
+        *outer, depth, column = matmul.right.axes
+        right = Formula((*outer, column, depth), matmul.right.value)
+        _lower_two_activations(context, node, tuple(batch_shape), matmul.left, right)
         return
     axes = group, row, column, _, depth = gemm_axes(product(batch_shape), rows, node.shape[-1], ONE, depths)
     batch = unflatten(group, batch_shape)

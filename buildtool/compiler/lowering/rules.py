@@ -10,10 +10,12 @@ from buildtool.compiler.ir.graph import FloatPrecision
 from buildtool.compiler.ir.index import Index, ceil_divide
 from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Arithmetic
 from buildtool.compiler.ir.panels import Panels
+from buildtool.compiler.ir.ranges import typical
 from buildtool.targets import CpuTarget, GpuTarget, Target
 
 _AMX_STEPS = 16  # what one instruction takes of the depth, in steps of four bytes
 _DEEPEST_FOR_AMX = 30_000  # a thread's scratch must hold 32 whole rows
+_SHORTEST_SPLIT = 384
 _CACHE_WAY, _CACHE_LINE, _GPU_LOAD = 4096, 64, 16  # bytes
 
 
@@ -37,6 +39,7 @@ class Rules(ABC):
     multiplies_int8 = True
     converts_slowly = False  # between floats and integers
     packs_panels = False
+    reads_any_layout = False  # of a GEMM's operands, with any guard
     uses_winograd = False
     widens_groups = False  # of a convolution, where a tile would be mostly padding
     rows_in_group = 256  # the most that one group of a grouped GEMM has
@@ -58,6 +61,14 @@ class Rules(ABC):
     def prefers_gemv(self, columns: Index, depth: Index) -> bool:
         """Whether a linear layer with one input row is better as a reduction than as a GEMM."""
         return False
+
+    def depth_splits(self, groups: Index, rows: Index, columns: Index, depth: Index) -> int:
+        """Into how many GEMMs to cut a long sum that has too few results to keep the device busy."""
+        return 1
+
+    def sums_each_prefix(self, elements: Index, length: Index) -> bool:
+        """Whether a scan is so small that it is better as a reduction for each element, which fuses."""
+        return (elements * length).bounds[1] <= 1 << 10
 
     def holds_heads(self, dtype: str, *sizes: Index) -> bool:
         """Whether fused attention has a configuration for heads of these sizes."""
@@ -98,6 +109,7 @@ class CpuRules(Rules):
 
 class GpuRules(Rules):
     launches_triton = has_costly_launches = has_narrow_backward = widens_groups = converts_slowly = True
+    reads_any_layout = True
     rows_in_group = 128  # one tile
     window_alignment = 8  # 16 bytes of a 16-bit dtype
 
@@ -122,6 +134,16 @@ class GpuRules(Rules):
         A reduction gives each output to one block, so a few very long sums are still left to a split-K GEMM.
         """
         return depth.bounds[1] <= LONGEST_HELD_ROW or columns.bounds[0] >= self._target.multiprocessors
+
+    def depth_splits(self, groups: Index, rows: Index, columns: Index, depth: Index) -> int:
+        """A kernel's own split-K serves up to a few blocks for each tile."""
+        tiles = typical(groups * ceil_divide(rows, 64) * ceil_divide(columns, 128))
+        most = min(2 * self._target.multiprocessors // max(tiles, 1), typical(depth) // _SHORTEST_SPLIT)
+        even = (count for count in range(most, most // 2, -1) if depth.divisor % (count * 32) == 0)
+        return next(even, most) if most > 4 else 1
+
+    def sums_each_prefix(self, elements: Index, length: Index) -> bool:
+        return length.bounds[1] <= 8 or (elements * length).bounds[1] <= 1 << 18
 
     def holds_heads(self, dtype: str, *sizes: Index) -> bool:
         """The smallest tiles still hold whole heads in shared memory, and in fp32 both halves of each number."""

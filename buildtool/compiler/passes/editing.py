@@ -16,6 +16,7 @@ from buildtool.compiler.ir.graph import (
     Node,
     Source,
     Variable,
+    WeightGradient,
     every_node,
 )
 from buildtool.compiler.ir.value import Formula, inline
@@ -34,11 +35,11 @@ def readers_of(function: Function) -> dict[str, list[Node | None]]:
 
 
 def constant_nodes(function: Function) -> set[str]:
-    """The nodes that depend on nothing but weights. Attention stays in each call, since only loops can be folded."""
+    """The nodes that depend on nothing but weights. Kinds that have no form as loops cannot be folded."""
     constant: set[str] = set()
     for node in every_node(function.nodes):
         operation = node.operation
-        if isinstance(operation, (*EFFECTS, Variable, Attend, AttendBackward)):
+        if isinstance(operation, (*EFFECTS, Variable, Attend, AttendBackward, WeightGradient)):
             continue
         if isinstance(operation, Source):
             if operation.role in ("parameter", "constant"):

@@ -5,17 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from buildtool.compiler.ir.graph import Compute, Function, Node
-from buildtool.compiler.ir.index import Axis, as_index, ceil_divide
-from buildtool.compiler.ir.ranges import points
+from buildtool.compiler.ir.graph import Compute, Function, Node, Softmax
+from buildtool.compiler.ir.index import Axis, as_index, ceil_divide, product
+from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, substitute
-from buildtool.compiler.ir.value import Formula, Reduce, axes_of, guarded, inside, reduce, replace_terms, where
+from buildtool.compiler.ir.value import (
+    Formula,
+    Reduce,
+    ReduceOp,
+    Value,
+    apply,
+    axes_of,
+    cast,
+    guarded,
+    inside,
+    reduce,
+    replace_terms,
+    where,
+)
 from buildtool.compiler.passes.editing import constant_nodes, edited
 
 _LONG, _MANY_ROWS, _SHORTEST_PART, _PART = 1 << 14, 1 << 12, 128, 2048
+_FEW_SOFTMAX_ROWS = 64
 
 
 def split_reductions(function: Function) -> Function:
+    spelled = [each for node in function.nodes if _is_long_softmax(node) for each in _as_formulas(node)]
+    function = edited(function, spelled, keeps_values=True) if spelled else function
     constant, changed = constant_nodes(function), []
     for node in function.nodes:
         if not isinstance(node.operation, Compute) or node.name in constant:
@@ -23,7 +39,7 @@ def split_reductions(function: Function) -> Function:
         formula, totals = node.operation.formula, dict[Term, Term]()
         for reduction in dict.fromkeys(_outermost(formula.value)):
             rows = [axis for axis in formula.axes if axis in reduction.free_axes]
-            if points(reduction.axes) >= _LONG and points(rows) < _MANY_ROWS:
+            if points(reduction.axes) >= _LONG and points(rows) < _MANY_ROWS and not reduction.limits:
                 parts = _parts(node, f"{node.name} parts {len(totals)}", reduction, rows)
                 along = axes_of(parts.shape[: len(parts.shape) - len(rows)], "part")
                 totals[reduction] = reduce(reduction.op, along, parts.formula(*along, *rows))
@@ -31,6 +47,28 @@ def split_reductions(function: Function) -> Function:
         if totals:
             changed.append(replace(node, operation=replace_terms(node.operation, totals)))
     return edited(function, changed, keeps_values=True) if changed else function
+
+
+def _is_long_softmax(node: Node) -> bool:
+    is_long = type(node.operation) is Softmax and typical(node.shape[-1]) >= _LONG
+    return is_long and typical(product(node.shape[:-1])) < _FEW_SOFTMAX_ROWS
+
+
+def _as_formulas(node: Node) -> list[Node]:
+    assert isinstance(node.operation, Softmax)
+    x, along = node.operation.x, Axis("r", node.shape[-1])
+    rows = x.axes[:-1]
+
+    def statistic(op: ReduceOp, element: Value) -> Node:
+        operation, name = Compute(Formula(rows, reduce(op, [along], element))), f"{node.name} {op}"
+        return replace(
+            node, name=name, dtype=element.dtype, shape=node.shape[:-1], operation=operation, keeps_precision=True
+        )
+
+    largest = statistic("max", x(*rows, along))
+    summed = statistic("add", apply("exp", x(*rows, along) - largest.formula(*rows)))
+    share = apply("exp", x.value - largest.formula(*rows)) * (1 / summed.formula(*rows))
+    return [largest, summed, replace(node, operation=Compute(Formula(x.axes, cast(share, node.dtype))))]
 
 
 def _outermost(term: Term) -> Iterator[Reduce]:
@@ -48,9 +86,10 @@ def _parts(node: Node, name: str, reduction: Reduce, rows: list[Axis]) -> Node:
     outer, inner, body = [*reduction.axes[:count]], [*reduction.axes[count:]], reduction.body
     if points(inner[:1]) > 2 * _PART:
         whole = inner[0]
-        outer.append(Axis(f"{whole.name}_part", ceil_divide(whole.extent, _PART)))
-        inner[0] = Axis(f"{whole.name}_step", as_index(_PART))
-        position = outer[-1].index * _PART + inner[0]
+        size = next((each for each in range(_PART, _PART // 3, -16) if whole.extent.divisor % each == 0), _PART)
+        outer.append(Axis(f"{whole.name}_part", ceil_divide(whole.extent, size)))
+        inner[0] = Axis(f"{whole.name}_step", as_index(size))
+        position = outer[-1].index * size + inner[0]
         real = inside(position, whole.extent)
         body = where(real, guarded(substitute(body, {whole: position}), real), reduction.neutral)
     named = Formula((*outer, *rows), reduce(reduction.op, inner, body))

@@ -15,6 +15,7 @@ from buildtool.compiler.ir.weight_formats import Dequantised
 
 _LARGEST_BODY = 600  # terms
 _MOST_REPEATED_OPERATIONS = 8
+_FEW_ROWS, _LONG_ROW, _MANY_TERMS = 128, 1 << 14, 4
 _ROW_PASSES = 3  # a norm reads its row for the mean, the variance and the result
 
 
@@ -84,9 +85,8 @@ def _inlined(
     if find(Dequantised, formula) and not find(Reduce, formula):  # decoding an element alone is slow
         return None
     if find(Reduce, formula):
-        worthwhile = (
-            repeats <= 1 and len(loops) <= 1 and all(_takes_reduction(nest.body, loops[0]) for nest in consumers)
-        )
+        worthwhile = repeats <= 1 and len(loops) <= 1
+        worthwhile = worthwhile and all(_takes_reduction(program, x.body, formula, *reads[0]) for x in consumers)
     else:
         operations = [part.op for part in find(Apply, formula)]
         cheap = _are_cheap(operations)
@@ -145,5 +145,19 @@ def _reads(body: Body, name: str) -> Iterator[tuple[Load, tuple[Axis, ...]]]:
         yield from visit(value, loops)
 
 
-def _takes_reduction(body: Body, loops: tuple[Axis, ...]) -> bool:
-    return body.is_parallel_loop and set(loops) <= set(body.axes)
+def _takes_reduction(program: LoopProgram, body: Body, formula: Formula, read: Load, loops: tuple[Axis, ...]) -> bool:
+    if not body.is_parallel_loop or not set(loops) <= set(body.axes):
+        return False
+    reductions = find(Reduce, formula)
+    # Each row goes to one thread or block, which for a few long ones pays only if it saves a pass over them.
+    row, longest = points(body.axes[len(loops) :]), max(points(each.axes) for each in reductions)
+    if points(loops) < _FEW_ROWS and row > max(_LONG_ROW, 4 * longest):
+        return False
+    if not loops or loops != body.axes or longest < _MANY_TERMS:
+        return True
+    # Vectors or threads run along the last axis, so a window must not lose its contiguous loads to a transposition.
+    offsets = [program.offset(each) for each in find(Load, *reductions)]
+    along = [
+        at for axis, at in zip(formula.axes, read.index, strict=True) if any(x.stride(axis) is ONE for x in offsets)
+    ]
+    return not along or any(loops[-1] in at.free_axes for at in along)

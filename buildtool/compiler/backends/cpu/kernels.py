@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 from buildtool.compiler.backends.c_text import c_index, c_type, size_name
+from buildtool.compiler.backends.cpu.loops import LoopWriter
 from buildtool.compiler.backends.cpu.values import Values
 from buildtool.compiler.backends.emitter import indented
 from buildtool.compiler.backends.launcher import arguments_structure, pointer_type, unpacked_sizes
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import PAGE
 from buildtool.compiler.ir.index import (
-    ONE,
     ZERO,
     Axis,
     Index,
-    as_index,
-    ceil_divide,
-    maximum,
     product,
-    total,
-    unflatten,
 )
 from buildtool.compiler.ir.kernel import (
     Attention,
@@ -32,16 +26,14 @@ from buildtool.compiler.ir.kernel import (
     Kernel,
     Loop,
     PagedAttention,
-    row_depth,
+    Routine,
+    Store,
 )
-from buildtool.compiler.ir.term import find, substitute
-from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce, Value
+from buildtool.compiler.ir.term import substitute
+from buildtool.compiler.ir.value import TRUE, Load, Value
 from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.compiler.lowering.rules import CpuRules
 from buildtool.targets import CpuTarget
-
-_TASK_WORK = 1 << 14  # elements times a rough cost: a few microseconds
-_SEGMENT_VECTORS = 128
 
 
 def declaration(kernel: Kernel, name: str) -> list[str]:
@@ -103,53 +95,17 @@ class KernelWriter:
         self.lines += [f"static {result} {name}(const void *untyped, {parameters}) {{", *indented(lines), "}", ""]
 
     def loop(self, body: Loop) -> list[str]:
-        values, axes = self._values(), list(body.axes)
-        vectorised = bool(axes) and values.vectorises(axes[-1], body)
-        if body.collides and vectorised:  # lanes may only run together if they cannot meet
-            vectorised = all(store.index[0].stride(axes[-1]) is ONE for store in body.stores)
-        depth = min(row_depth(body), len(axes) - vectorised)
-        rows, inner = axes[:depth], axes[depth:]
-        # A long last axis is cut into segments, unless each would repeat a reduction.
-        segments = ONE
-        if vectorised and row_depth(body) == len(axes):
-            segments = ceil_divide(axes[-1].extent, _SEGMENT_VECTORS * self.lanes)
-            segments = ONE if segments.bounds[1] <= 1 else segments
-        shared = [*rows, Axis("segment", segments)] if segments is not ONE else rows
-        position = Axis("position", product(axis.extent for axis in shared))
-        work = product(axis.extent for axis in inner) if segments is ONE else as_index(_SEGMENT_VECTORS * self.lanes)
-        work = maximum(work, self.lanes) * _cost(body, len(inner)) + _row_cost(body)
-        step = maximum(position.extent, 1) if body.collides else maximum(as_index(_TASK_WORK) // work, 1)
-
-        values.line(
-            f"const int64_t step = {c_index(step)}, end = bt_min((task + 1) * step, {c_index(position.extent)});"
-        )
-        with ExitStack() as loops:
-            loops.enter_context(
-                values.block(["for (int64_t position = task * step; position < end; position++) {"], shared, ["}"])
-            )
-            for axis, at in zip(shared, unflatten(position, [axis.extent for axis in shared]), strict=True):
-                values.line(f"const int64_t {axis.name} = {values.index(at)};")
-            of_row = [
-                store for store in body.stores if inner and store.free_axes.isdisjoint(inner) and store.combine == "set"
-            ]
-            values.store_all(of_row, {})
-            for axis in inner[: -1 if vectorised else None]:
-                loops.enter_context(values.loop(axis))
-            bindings = {}
-            if vectorised and segments is ONE:
-                bindings = loops.enter_context(values.vector_loop(axes[-1]))
-            elif vectorised:
-                start, vectors = f"segment * {_SEGMENT_VECTORS}", c_index(ceil_divide(axes[-1].extent, self.lanes))
-                end = f"bt_min({start} + {_SEGMENT_VECTORS}, {vectors})"
-                bindings = loops.enter_context(values.vector_loop(axes[-1], start, end))
-            values.store_all([store for store in body.stores if store not in of_row], bindings)
+        values = self._values()
+        tasks = LoopWriter(values, body).write()
         self._function("void", "run_task", "int64_t task, void *scratch", values)
-        points = product(axis.extent for axis in axes)
+        points = product(axis.extent for axis in body.axes)
         empty = [f"if ({c_index(points)} <= 0) return;"] if points.bounds[0] <= 0 else []
-        return [
-            *empty,
-            f"bt_parallel(frame, run_task, arguments, bt_ceil_div({c_index(position.extent)}, {c_index(step)}));",
-        ]
+        return [*empty, f"bt_parallel(frame, run_task, arguments, {tasks});"]
+
+    def routine(self, body: Routine) -> list[str]:
+        places: list[Load | Store] = [*body.tensors, *body.stores]
+        arguments = [*(f"arguments->{x.buffer} + {c_index(x.index[0])}" for x in places), *map(c_index, body.sizes)]
+        return [f"bt_{body.name}(frame, {', '.join(arguments)});"]
 
     def _block_function(self, name: str, leading: Sequence[Axis], row: Axis, column: Axis, score: Value | None) -> None:
         """A pass over a block of results: the epilogue; or attention's scores, changed where they are."""
@@ -272,16 +228,3 @@ class KernelWriter:
             f"arguments, {extents}, {{{depths}}}, {len(body.pairs)}, {int(bool(body.value))}, locate, weigh, epilogue"
         )
         return [f"const bt_attention_backward job = {{{fields}}};", "bt_run_attention_backward(frame, &job);"]
-
-
-def _cost(body: Loop, inner_axes: int) -> Index:
-    """Roughly what one point costs, in simple operations."""
-    inner = set(body.axes[len(body.axes) - inner_axes :])
-    operations = find(Apply, body)
-    repeated = [part for part in find(Reduce, body) if part.free_axes & inner]
-    own = 1 + len(operations) // 4 + 3 * sum(part.op in COSTLY for part in operations)
-    return total(product(axis.extent for axis in part.axes) for part in repeated) + own
-
-
-def _row_cost(body: Loop) -> Index:
-    return total(product(axis.extent for axis in part.axes) for part in find(Reduce, body))

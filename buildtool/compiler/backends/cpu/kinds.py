@@ -18,6 +18,7 @@ from buildtool.compiler.ir.kernel import (
     Kernel,
     Loop,
     PagedAttention,
+    Routine,
 )
 from buildtool.targets import CpuTarget
 
@@ -50,6 +51,7 @@ def _attention_backward_support(kernel: Kernel, *_: object) -> Support:
 
 KINDS: dict[type[Body], CpuKind] = {
     Loop: CpuKind(KernelWriter.loop),
+    Routine: CpuKind(KernelWriter.routine, lambda _, body, __: [(f"{body.name.partition('_')[0]}.c", None)]),
     Gemm: CpuKind(KernelWriter.gemm, _gemm_support, search.gemm),
     GroupedGemm: CpuKind(KernelWriter.grouped_gemm, _gemm_support, search.grouped_gemm),
     Attention: CpuKind(KernelWriter.attention, _attention_support, search.attention),

@@ -7,30 +7,13 @@ from collections.abc import Sequence
 
 from buildtool.compiler.backends.c_text import c_type
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.value import Apply, Const
+from buildtool.compiler.ir.value import COSTLY, Apply, Const
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-# Functions of vector.h and vector_math.h. Scalars use them too, so that a value has the same bits wherever it is made.
-VECTOR_FUNCTIONS = frozenset(
-    [
-        "abs",
-        "copysign",
-        "erf",
-        "exp",
-        "gelu",
-        "max",
-        "min",
-        "rint",
-        "round_bfloat16",
-        "round_float16",
-        "rsqrt",
-        "sigmoid",
-        "sqrt",
-        "tanh",
-    ]
-)
-_EXACT = frozenset(("abs", "copysign", "max", "min", "rint", "rsqrt", "sqrt"))
+_EXACT = frozenset(("abs", "ceil", "copysign", "floor", "max", "min", "rint", "rsqrt", "sqrt", "trunc"))
+# Functions of the vector headers. Scalars use them too, so that a value has the same bits wherever it is made.
+VECTOR_FUNCTIONS = _EXACT | COSTLY - {"nextafter"} | {"round_bfloat16", "round_float16"}
 _COMPOSED = {
     "sigmoid": "1 / (1 + exp(-{0}))",
     "gelu": "{0} * 0.5 * (1 + erf({0} * M_SQRT1_2))",
@@ -78,7 +61,7 @@ def spell(operation: Apply, arguments: Sequence[str]) -> str:
     if not dtypes.is_float(dtype):
         return f"{first} < 0 ? -{first} : {first}" if op == "abs" else f"bt_{op}({listed})"
     if dtype == "float32" and op in VECTOR_FUNCTIONS - _EXACT:
-        return f"v_{op}(v_splat({first}))[0]"
+        return f"v_{op}({', '.join(f'v_splat({each})' for each in arguments)})[0]"
     if op in _COMPOSED:
         return _COMPOSED[op].format(*arguments)
     suffix = "f" if dtype == "float32" else ""

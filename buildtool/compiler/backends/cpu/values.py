@@ -13,7 +13,19 @@ from buildtool.compiler.backends.c_text import c_index, c_type
 from buildtool.compiler.backends.cpu.scalars import INFIX, VECTOR_FUNCTIONS, literal, scalar_type, spell
 from buildtool.compiler.backends.emitter import Emitter
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE, ZERO, Atom, Axis, Index, Indirect, as_index, ceil_divide, product
+from buildtool.compiler.ir.index import (
+    ONE,
+    ZERO,
+    Atom,
+    Axis,
+    Binary,
+    Index,
+    Indirect,
+    as_index,
+    ceil_divide,
+    product,
+    spell_index,
+)
 from buildtool.compiler.ir.kernel import Kernel, Store
 from buildtool.compiler.ir.term import Term, find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
@@ -22,6 +34,8 @@ _VECTORS = {"float32": "vfloat", "bool": "vmask"}
 _LONG_SUM = 128  # additions to one float32, from which on it is kept in double
 _UNROLLED = 7
 _QUANTISED = ("int8", "uint8", "int16")
+_LANE_REACH = 2**31 - 2**24  # lanes past the end still compute their indices
+FLOATS = ("float32", *dtypes.HALVES)  # the buffers that vectors can be gathered from
 
 
 class Values(Emitter):
@@ -30,6 +44,7 @@ class Values(Emitter):
         self.kernel, self.lanes = kernel, lanes
         self.slot_address = ""  # of the current lane 0, in a block of results
         self._counts: dict[Axis, str] = {}  # for each lane axis, how many of its lanes are in use
+        self._siblings: list[Reduce] = []  # those of the stores at hand
 
     # ---- loops ----
 
@@ -46,16 +61,36 @@ class Values(Emitter):
     @contextmanager
     def vector_loop(self, axis: Axis, start: str = "0", end: str | None = None) -> Iterator[dict[Axis, Index]]:
         """Loops over whole vectors from `start` to `end`. Yields what to substitute for the axis."""
-        vector = Axis(f"{axis.name}_vector", ceil_divide(axis.extent, self.lanes))
-        lane = Axis(f"{axis.name}_lane", as_index(self.lanes))
-        name, even = vector.name, axis.extent.divisor % self.lanes == 0
-        self._counts[lane] = "BT_LANES" if even else f"{axis.name}_count"
-        opening = f"for (int64_t {name} = {start}; {name} < {end or self.index(vector.extent)}; {name}++) {{"
-        with self.block([opening], [vector, lane], ["}"]):
-            if not even:
-                left = self.index(axis.extent - vector.index * self.lanes)
-                self.line(f"const int {axis.name}_count = bt_min({left}, BT_LANES);")
-            yield {axis: vector.index * self.lanes + lane}
+        with self.jammed_loop(axis, 1, start, end) as (bindings,):
+            yield bindings
+
+    @contextmanager
+    def jammed_loop(
+        self, axis: Axis, width: int, start: str = "0", end: str | None = None
+    ) -> Iterator[list[dict[Axis, Index]]]:
+        """The same for `width` vectors at a time. Past the last vector, they repeat it."""
+        count, even = ceil_divide(axis.extent, self.lanes), axis.extent.divisor % self.lanes == 0
+        stems = [f"{axis.name}{f'_{number}' * (number > 0)}" for number in range(width)]
+        vectors = [Axis(f"{stem}_vector", count) for stem in stems]
+        lanes = [Axis(f"{stem}_lane", as_index(self.lanes)) for stem in stems]
+        name, step = vectors[0].name, "++" if width == 1 else f" += {width}"
+        opening = f"for (int64_t {name} = {start}; {name} < {end or self.index(count)}; {name}{step}) {{"
+        with self.block([opening], [*vectors, *lanes], ["}"]):
+            for number, (stem, vector, lane) in enumerate(zip(stems, vectors, lanes, strict=True)):
+                self._counts[lane] = "BT_LANES" if even else f"{stem}_count"
+                if number:
+                    at = f"{name} + {number}"
+                    at = f"bt_min({at}, {self.index(count - 1)})" if count.divisor % width else at
+                    self.line(f"const int64_t {vector.name} = {at};")
+                if not even:
+                    left = self.index(axis.extent - vector.index * self.lanes)
+                    self.line(f"const int {stem}_count = bt_min({left}, BT_LANES);")
+            yield [{axis: vector.index * self.lanes + lane} for vector, lane in zip(vectors, lanes, strict=True)]
+
+    def count_of(self, term: Term) -> str:
+        """How many of its lanes are in use."""
+        lane = self.lane_of(term)
+        return self._counts[lane] if lane else "BT_LANES"
 
     def vectorises(self, axis: Axis, *terms: Term) -> bool:
         """Not if a reduction inside reads contiguously along its own axis and with a stride along this one."""
@@ -86,6 +121,43 @@ class Values(Emitter):
 
         return c_index(index, spell_atom, lambda part: self.element(FromIndex(part)))
 
+    def lane_indices(self, index: Index) -> str:
+        """As a vector of 32-bit integers, if `_fits_lanes`."""
+        varying = Index(tuple(term for term in index.terms if any(map(self.lane_of, term[0]))))
+
+        def spell_atom(atom: Atom) -> str:
+            if not self.lane_of(atom):
+                return f"(int32_t)({self.index(atom.index)})"
+            with self.hoisted(atom) as scope:
+                if atom not in scope.names:
+                    scope.names[atom] = self._lanes_of_atom(atom)
+                return scope.names[atom]
+
+        parts = [spell_index(varying, spell_atom)] * (varying is not ZERO)
+        return " + ".join([*parts, *[f"v_int({self.index(index - varying)})"] * (varying is not index or not parts)])
+
+    def _lanes_of_atom(self, atom: Atom) -> str:
+        match atom:
+            case Binary("min" | "max" as op, left, right):
+                return self._assign("vint", f"v_int_{op}({self.lane_indices(left)}, {self.lane_indices(right)})")
+            case Binary(op, left, right):
+                return self._assign("vint", f"v_int_{op}({self.lane_indices(left)}, bt_max({self.index(right)}, 1))")
+            case Indirect(Apply("cast", (Value(dtype="float32") as number,), "int64"), extent):
+                return self._assign("vint", f"v_int_clamp_float({self.vector(number)}, {self.index(extent)})")
+            case Indirect():
+                clamped, name = self.index(atom.index), self._declare_lanes("int32")
+                self._set_lanes(name, "int32", clamped)
+                return self._assign("vint", f"(vint)v_load_float32((const float *){name}, BT_LANES)")
+        return "BT_LANE_VECTOR"
+
+    def _fits_lanes(self, index: Index) -> bool:
+        for atom in filter(self.lane_of, index.atoms):
+            if isinstance(atom, Binary) and not (self._fits_lanes(atom.left) and self._fits_lanes(atom.right)):
+                return False
+            if isinstance(atom, Binary) and atom.op in ("div", "mod") and self.lane_of(atom.right):
+                return False
+        return index.reach < _LANE_REACH
+
     def address(self, buffer: str, offset: Index) -> str:
         """Adds the offset a loop at a time, so that divisions stay outside the loops that do not need them."""
         inner = self.scopes[-1].axes
@@ -115,8 +187,8 @@ class Values(Emitter):
         self.line(f"{_VECTORS[dtype]} {name} = {{0}};" if dtype in _VECTORS else f"{c_type(dtype)} {name}[BT_LANES];")
         return name
 
-    def _set_lanes(self, name: str, dtype: str, expression: str) -> None:
-        self.line(f"BT_EACH_LANE(lane) {name}[lane] = {f'-({expression})' if dtype == 'bool' else expression};")
+    def _set_lanes(self, name: str, dtype: str, expression: str, before: str = "") -> None:
+        self.line(f"{before}BT_EACH_LANE(lane) {name}[lane] = {f'-({expression})' if dtype == 'bool' else expression};")
 
     def define(self, value: Value) -> str:
         if isinstance(value, Const):
@@ -128,9 +200,12 @@ class Values(Emitter):
             return self._assign(scalar_type(value.dtype), self._scalar(value, ""))
         if whole := self._whole_vector(value, lane):
             return self._assign(_VECTORS[value.dtype], whole)
-        expression = self._scalar(value, f"lane < {self._counts[lane]}")
+        count = self._counts[lane]
+        full, part = self._scalar(value, ""), self._scalar(value, f"lane < {count}")
         name = self._declare_lanes(value.dtype)
-        self._set_lanes(name, value.dtype, expression)
+        if full != part:  # the C compiler vectorises only a load without a condition
+            self._set_lanes(name, value.dtype, full, f"if ({count} == BT_LANES) ")
+        self._set_lanes(name, value.dtype, part, "else " * (full != part))
         return name
 
     def _scalar(self, value: Value, in_use: str) -> str:
@@ -157,9 +232,14 @@ class Values(Emitter):
             step, start = value.index.stride(lane), value.index.split(lane)[1]
             if step is ONE:
                 return f"~v_first({self.index(-start)})"
-            return f"v_first({self.index(start + 1)})" if step is -ONE else None
+            if step is -ONE:
+                return f"v_first({self.index(start + 1)})"
+            return f"{self.lane_indices(value.index)} >= 0" if self._fits_lanes(value.index) else None
         if isinstance(value, Load):
             return self._vector_load(value, lane)
+        match value:
+            case Apply("cast", (FromIndex(index),), "float32") if self._fits_lanes(index):
+                return f"__builtin_convertvector({self.lane_indices(index)}, vfloat)"
         if not isinstance(value, Apply) or any(part.dtype not in _VECTORS for part in (value, *value.arguments)):
             return None
         op, floats = value.op, value.arguments[-1].dtype == "float32"
@@ -177,54 +257,82 @@ class Values(Emitter):
     def _vector_load(self, load: Load, lane: Axis) -> str | None:
         stored, offset, count = self.kernel.dtypes[load.buffer], load.index[0], self._counts[lane]
         step, start = offset.stride(lane), offset.split(lane)[1]
-        if load.dtype not in _VECTORS or stored in dtypes.FP8 or step is None or self.lane_of(load.guard):
-            return None
-        if step is ONE:
+        if step is ONE and stored in (*FLOATS, "bool") and not self.lane_of(load.guard):
             read = f"v_load_{stored}({self.address(load.buffer, start)}, {count})"
-        elif stored == "float32" and max(map(abs, step.bounds)) * self.lanes < 2**29:
-            read = f"v_gather({self.address(load.buffer, start)}, {self.index(step)}, {count})"
-        else:
+            return read if load.guard is TRUE else f"{self.value(load.guard)} ? {read} : ({_VECTORS[load.dtype]}){{0}}"
+        varying = Index(tuple(term for term in offset.terms if any(map(self.lane_of, term[0]))))
+        if stored not in FLOATS or not self._fits_lanes(varying):
             return None
-        return read if load.guard is TRUE else f"{self.value(load.guard)} ? {read} : ({_VECTORS[load.dtype]}){{0}}"
+        mask = f"v_first({count})" + ("" if load.guard is TRUE else f" & {self.vector(load.guard)}")
+        address, start = self.address(load.buffer, offset - varying), offset - varying
+        if step is ONE:
+            return f"v_load_{stored}_where({address}, {mask})"
+        (buffer,) = (each for each in self.kernel.parameters if each.name == load.buffer)
+        is_spread = step is not None and (step.constant is None or abs(step.constant) > 2)
+        if is_spread or buffer.written or not buffer.elements.symbols <= set(self.kernel.sizes):
+            return f"v_gather_{stored}({address}, {self.lane_indices(varying)}, {mask})"
+        ends = f"{self.index(-start)}, {self.index(buffer.elements - start)}"
+        return f"v_gather_near_{stored}({address}, {self.lane_indices(varying)}, {mask}, {ends})"
 
     # ---- reductions ----
 
     def _reduce(self, reduction: Reduce) -> str:
-        op, dtype, along = reduction.op, reduction.dtype, reduction.axes[-1]
+        """Sums for different lanes' worth of results share one loop, so that none waits for its last addition."""
+        along, names = reduction.axes[-1], self.scopes[-1].names
         across = not self.lane_of(reduction) and along.extent.bounds[1] > 3 and self.vectorises(along, reduction.body)
-        in_lanes = across or bool(self.lane_of(reduction))
+        across, group = across and not reduction.limits, [reduction]
+        if self.lane_of(reduction) and reduction in self._siblings:
+            alike = (x for x in self._siblings if (x.axes, x.limits) == (reduction.axes, reduction.limits))
+            group += [x for x in alike if x is not reduction and x not in names]
+        ends = {axis: self._end(axis, limit) for axis, limit in reduction.limits.items()}
         additions = product(axis.extent for axis in reduction.axes).bounds[1] // (self.lanes if across else 1)
-        wide = op == "add" and dtype == "float32" and additions >= _LONG_SUM
-        neutral, total = literal(reduction.neutral), self.fresh()
-        if not in_lanes:
-            self.line(f"{'double' if wide else scalar_type(dtype)} {total} = {neutral};")
-        elif dtype == "float32":
-            self.line(f"vdouble {total} = {{0}};" if wide else f"vfloat {total} = v_splat({neutral});")
-        else:
-            total = self._declare_lanes(dtype)
-            self._set_lanes(total, dtype, neutral)
-
+        wide = {x: (x.op, x.dtype) == ("add", "float32") and additions >= _LONG_SUM and not ends for x in group}
+        in_lanes = across or bool(self.lane_of(reduction))
+        totals = {each: self._start_reduction(each, in_lanes, wide[each]) for each in group}
         with ExitStack() as loops:
             for axis in reduction.axes[: -1 if across else None]:
-                loops.enter_context(self.loop(axis, unroll=not across))
-            body, count = reduction.body, "BT_LANES"
-            if across:
-                bindings = loops.enter_context(self.vector_loop(along))
-                body, count = substitute(body, bindings), self._counts[self.lane_of(bindings[along])]  # type: ignore[index]
-            if not in_lanes:
-                self.line(f"{total} = {self._combined(op, dtype, total, self.value(body))};")
-            elif dtype == "float32":
-                self._accumulate_vector(reduction, total, self.vector(body), count, wide)
-            else:
-                combined = self._combined(
-                    op, dtype, f"({total}[lane] != 0)" if dtype == "bool" else f"{total}[lane]", self.element(body)
-                )
-                self._set_lanes(
-                    total, dtype, f"lane < {count} ? ({combined}) : {total}[lane]{' != 0' * (dtype == 'bool')}"
-                )
-        return self._finish_reduction(reduction, total, across, wide)
+                loops.enter_context(self.loop(axis, end=ends.get(axis), unroll=not across))
+            bindings = loops.enter_context(self.vector_loop(along)) if across else {}
+            count = self.count_of(bindings[along]) if across else "BT_LANES"
+            for each, total in totals.items():
+                op, dtype, body = each.op, each.dtype, substitute(each.body, bindings)
+                if not in_lanes:
+                    self.line(f"{total} = {self._combined(op, dtype, total, self.value(body))};")
+                elif dtype == "float32":
+                    self._accumulate_vector(each, total, body, count, wide[each])
+                else:
+                    before = f"({total}[lane] != 0)" if dtype == "bool" else f"{total}[lane]"
+                    combined = self._combined(op, dtype, before, self.element(body))
+                    self._set_lanes(total, dtype, f"lane < {count} ? ({combined}) : {before}")
+        for each, total in totals.items():
+            names[each] = self._finish_reduction(each, total, across, wide[each])
+        return names[reduction]
 
-    def _accumulate_vector(self, reduction: Reduce, total: str, part: str, count: str, wide: bool) -> None:
+    def _end(self, axis: Axis, limit: Value) -> str:
+        element, end = self.element(limit), self.fresh("end")
+        self.line(
+            f"int64_t {end} = 0;",
+            f"{'BT_EACH_LANE(lane) ' * bool(self.lane_of(limit))}{end} = bt_max({end}, {element});",
+        )
+        return f"bt_min({end}, {self.index(axis.extent)})"
+
+    def _start_reduction(self, reduction: Reduce, in_lanes: bool, wide: bool) -> str:
+        dtype, neutral = reduction.dtype, literal(reduction.neutral)
+        if in_lanes and dtype != "float32":
+            self._set_lanes(total := self._declare_lanes(dtype), dtype, neutral)
+        elif in_lanes:
+            total = self.fresh()
+            self.line(f"vdouble {total} = {{0}};" if wide else f"vfloat {total} = v_splat({neutral});")
+        else:
+            self.line(f"{'double' if wide else scalar_type(dtype)} {(total := self.fresh())} = {neutral};")
+        return total
+
+    def _accumulate_vector(self, reduction: Reduce, total: str, body: Value, count: str, wide: bool) -> None:
+        is_product = reduction.op == "add" and isinstance(body, Apply) and body.op == "mul"
+        if is_product and self.lane_of(reduction) and not wide:
+            self.line(f"{total} = v_fma({', '.join(map(self.vector, body.children))}, {total});")
+            return
+        part = self.vector(body)
         if count != "BT_LANES":
             part = f"v_where(v_first({count}), {part}, v_splat({literal(reduction.neutral)}))"
         update = f"{total} + __builtin_convertvector({part}, vdouble)" if wide else f"v_{reduction.op}({total}, {part})"
@@ -254,19 +362,24 @@ class Values(Emitter):
 
     # ---- stores ----
 
-    def store_all(self, stores: Sequence[Store], bindings: dict[Axis, Index]) -> None:
-        lane = next((self.lane_of(index) for index in bindings.values()), None)
-        stores = [substitute(store, bindings) for store in stores]
-        for store in stores:  # a later value may read what an earlier store replaces
+    def store_all(self, stores: Sequence[Store], *bindings: dict[Axis, Index]) -> None:
+        """Makes the stores for each of the bindings, which may have a lane."""
+        lanes = [next(filter(None, map(self.lane_of, each.values())), None) for each in bindings]
+        bound = [(substitute(x, each), lane) for each, lane in zip(bindings, lanes, strict=True) for x in stores]
+        reductions = find(Reduce, *(store for store, _ in bound))
+        nested = set(find(Reduce, *(each.body for each in reductions)))
+        self._siblings = [x for x in reductions if self.lane_of(x) and x not in nested and not find(Reduce, x.body)]
+        for store, lane in bound:  # a later value may read what an earlier store replaces
             self.value(self._as_vector(store, lane) or store.value)
-        for store in stores:
+        for store, lane in bound:
             self._store(store, lane)
 
     def _as_vector(self, store: Store, lane: Axis | None) -> Value | None:
         """The float32 that a whole vector is stored from, if the store has such a form."""
-        if not lane or store.index[0].stride(lane) is not ONE or self.lane_of(store.guard):
+        stored = self.kernel.dtypes[store.buffer]
+        if not lane or store.index[0].stride(lane) is not ONE or stored in dtypes.FP8:
             return None
-        if self.kernel.dtypes[store.buffer] in dtypes.FP8:
+        if self.lane_of(store.guard) and (stored, store.combine) != ("float32", "set"):
             return None
         match store.value:
             case Apply("cast", (Apply("min", (Apply("max", (_, Const(low))), Const(high)), "float32") as clamped,), to):
@@ -277,23 +390,28 @@ class Values(Emitter):
 
     def _store(self, store: Store, lane: Axis | None) -> None:
         stored, offset = self.kernel.dtypes[store.buffer], store.index[0]
-        count = self._counts[lane] if lane else ""
+        count, is_masked = self._counts[lane] if lane else "", bool(self.lane_of(store.guard))
         if lane and (whole := self._as_vector(store, lane)):
             address, vector = self.address(store.buffer, offset.split(lane)[1]), self.vector(whole)
             if store.combine == "add":
                 vector = f"v_load_{stored}({address}, {count}) + {vector}"
-            statement, each = f"v_store_{stored}({address}, {vector}, {count});", ""
-            condition = self._condition(store.guard, "")
+            statement = f"v_store_{stored}({address}, {vector}, {count});"
+            if is_masked:
+                statement = (
+                    f"v_store_float32_where({address}, {vector}, v_first({count}) & {self.vector(store.guard)});"
+                )
         else:
             place, element = f"{store.buffer}[{self.index(offset)}]", self.element(store.value)
             if store.combine == "add":
                 before = f"bt_widen_{stored}({place})" if stored in dtypes.HALVES else place
                 element = f"{before} {'|' if stored == 'bool' else '+'} {element}"
             elif store.combine == "max":
-                element = f"bt_max({place}, {element})"
+                element = f"{place} > {element} ? {place} : {element}"
             statement = f"{place} = {f'bt_narrow_{stored}({element})' if stored in dtypes.NARROW else element};"
-            condition, each = (
-                self._condition(store.guard, (lane and f"lane < {count}") or ""),
-                "BT_EACH_LANE(lane) " * bool(lane),
-            )
-        self.line(f"{each}if ({condition}) {statement}" if condition else f"{each}{statement}")
+            statement = f"if ({self.element(store.guard)}) {{ {statement} }}" if is_masked else statement
+            if lane:  # the C compiler vectorises only a whole number of lanes
+                rest = f" else for (int lane = 0; lane < {count}; lane++) {statement}"
+                statement = f"BT_EACH_LANE(lane) {statement}"
+                statement = statement if count == "BT_LANES" else f"if ({count} == BT_LANES) {statement}{rest}"
+        is_guarded = store.guard is not TRUE and not is_masked
+        self.line(f"if ({self.value(store.guard)}) {{ {statement} }}" if is_guarded else statement)

@@ -10,7 +10,6 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from buildtool.compiler.frontend.translation.normalise import calls
-from buildtool.compiler.frontend.translation.operators.composites import kth_value
 from buildtool.compiler.frontend.translation.operators.linear_algebra import orientation, oriented_bases
 
 _OPEN = "sort", "argsort", "topk", "kthvalue", "linalg_eigh", "linalg_svd", "svd"
@@ -33,7 +32,8 @@ def _stable_top_k(input: Any, k: int, dim: int = -1, largest: bool = True, sorte
 
 def _stable_kth(input: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     torch.kthvalue(input, k, dim)  # for its errors
-    return torch.return_types.kthvalue(kth_value(input, k, dim, keepdim))
+    parts = [part.narrow(dim, k - 1, 1) if input.dim() else part for part in input.sort(dim=dim, stable=True)]
+    return torch.return_types.kthvalue([part if keepdim else part.squeeze(dim) for part in parts])
 
 
 def _oriented(function: Any, found: Any) -> Any:

@@ -4,7 +4,9 @@
 
 #include "program.h"
 #include "microkernels.h"
-#include "vector_math.h"
+#include "routines.h"
+#include "vector_access.h"
+#include "vector_libm.h"
 
 /* A block of float32 results, on its way to an epilogue or to attention's mask. */
 typedef struct {

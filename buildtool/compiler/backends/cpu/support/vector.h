@@ -70,6 +70,16 @@ BT_INLINE vfloat v_max(vfloat a, vfloat b) { return v_where(b != b, b, v_larger(
 BT_INLINE vfloat v_min(vfloat a, vfloat b) { return v_where(b != b, b, v_smaller(b, a)); }
 #endif
 
+BT_INLINE bool v_is_any(vmask mask) {
+#if BT_LANES == 16
+    return _mm512_movepi32_mask((__m512i)mask);
+#elif BT_LANES == 8
+    return _mm256_movemask_ps((vfloat)mask);
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 BT_INLINE vfloat v_rint(vfloat x) {
 #if BT_LANES == 16
     return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC);
@@ -78,6 +88,9 @@ BT_INLINE vfloat v_rint(vfloat x) {
 #endif
 }
 
+BT_INLINE vfloat v_floor(vfloat x) { return v_where(v_rint(x) > x, v_rint(x) - 1.0f, v_rint(x)); }
+BT_INLINE vfloat v_ceil(vfloat x) { return -v_floor(-x); }
+BT_INLINE vfloat v_trunc(vfloat x) { return v_copysign(v_floor(v_abs(x)), x); }
 BT_INLINE vfloat v_add(vfloat a, vfloat b) { return a + b; }
 BT_INLINE vfloat v_mul(vfloat a, vfloat b) { return a * b; }
 
@@ -216,17 +229,6 @@ BT_INLINE vmask v_load_bool(const uint8_t *from, int count) {
 #endif
     BT_LOAD_PART(bytes, from, count, 8);
     return bytes != 0;
-#endif
-}
-
-/* Every `step`th float. The caller has shown that BT_LANES steps fit in 31 bits. */
-BT_INLINE vfloat v_gather(const float *from, int32_t step, int count) {
-#if BT_LANES == 16
-    return _mm512_mask_i32gather_ps((vfloat){0}, BT_FIRST(count), (__m512i)((vint){BT_LANE_NUMBERS} * step), from, 4);
-#else
-    vfloat gathered = {0};
-    BT_EACH_LANE(lane) gathered[lane] = lane < count ? from[lane * step] : 0;
-    return gathered;
 #endif
 }
 

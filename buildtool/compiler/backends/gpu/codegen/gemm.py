@@ -34,6 +34,26 @@ def as_tensor_map(
     return matrix if tma_supports(matrix) else None
 
 
+def lies_across(kernel: Kernel, operand: Load, side: Axis) -> bool:
+    """Whether the operand is contiguous along its `side` and not its depth, as in a weight's gradient.
+
+    wgmma reads such a tile from shared memory as it is, if it has 16 bits.
+    """
+    is_half = dtypes.BYTES[kernel.dtypes[operand.buffer]] == 2
+    return (
+        is_half
+        and operand.index[0].stride(side) is ONE
+        and isinstance(kernel.body, Gemm)
+        and kernel.body.tap.extent is ONE
+    )
+
+
+def operand_map(kernel: Kernel, operand: Load, side: Axis, depth: Axis, box: tuple[int, int]) -> TensorMap | None:
+    if lies_across(kernel, operand, side):
+        return as_tensor_map(kernel, operand, depth, side, (box[1], box[0]))
+    return as_tensor_map(kernel, operand, side, depth, box)
+
+
 def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
     """Whether the right operand is a weight with an aligned row for each column, as a linear layer's is."""
     is_weight = any(
@@ -57,6 +77,15 @@ class Part:
     @property
     def start(self) -> str:
         return f"first_column + {self.offset}" if self.offset else "first_column"
+
+
+@dataclass(frozen=True)
+class Box:
+    """A tile of an operand, as TMA loads it."""
+
+    matrix: str
+    corner: str
+    has_depth_first: bool
 
 
 class GemmWriter(Writer[Gemm]):
@@ -121,6 +150,13 @@ class GemmWriter(Writer[Gemm]):
         matrix = as_tensor_map(self.kernel, access, row, column, box) if wanted else None
         return self.takes(matrix) if matrix else None
 
+    def _box(self, operand: Load, side: Axis, size: int, start: str, first_depth: str) -> Box | None:
+        shape = size, self.settings["block_depth"]
+        if not self.settings["tma"] or not (matrix := operand_map(self.kernel, operand, side, self.body.depth, shape)):
+            return None
+        is_across = lies_across(self.kernel, operand, side)
+        return Box(self.takes(matrix), self.corner(*(start, first_depth)[:: -1 if is_across else 1]), is_across)
+
     def _has_weights_in_rows(self) -> bool:
         return has_weights_in_rows(self.kernel, self.body)
 
@@ -163,13 +199,15 @@ class GemmWriter(Writer[Gemm]):
         tap, stretch = unflatten(step, [body.tap.extent, stretches])
         # The depth runs across the left operand and down the right, so each has an axis of its own.
         downward = Axis("depth_down", body.depth.extent)
-        left = self._matrix(body.left, body.row, body.depth, (self.height, depth)) if body.tap.extent is ONE else None
+        left = (
+            self._box(body.left, body.row, self.height, "first_row", "first_depth") if body.tap.extent is ONE else None
+        )
         limits, kind = self._own_steps(step.extent), "int32" if body.arithmetic == "int8" else "float32"
         values.line(*(f"{part.sums} = tl.zeros(({self.height}, {part.width}), tl.{kind})" for part in self.parts))
         with values.block([f"for step in range({limits}):"], [step, body.tap, body.depth, downward]):
             values.line(f"tap = {values.wide(index(tap))}", f"first_depth = {index(stretch * depth)}")
             if left:
-                values.line(f"left = {left}.load({self.corner('first_row', 'first_depth')})")
+                values.line(f"left = {left.matrix}.load({left.corner}){'.T' * left.has_depth_first}")
             else:
                 values.bind_block(body.depth, "first_depth", depth, "[None, :]")
                 values.line(f"left = {self.tile(body.left, (body.row, body.depth), (self.height, depth))}")
@@ -186,9 +224,9 @@ class GemmWriter(Writer[Gemm]):
 
     def _right(self, part: Part, downward: Axis, depth: int) -> str:
         values, body = self.values, self.body
-        if matrix := self._matrix(body.stored_right, body.column, body.depth, (part.width, depth)):
-            start = f"{values.index(body.tap.index * body.depth.extent)} + first_depth"
-            return f"{matrix}.load({self.corner(part.start, start)}).T"
+        start = f"{values.index(body.tap.index * body.depth.extent)} + first_depth"
+        if box := self._box(body.stored_right, body.column, part.width, part.start, start):
+            return f"{box.matrix}.load({box.corner}){'.T' * (not box.has_depth_first)}"
         values.bind_block(downward, "first_depth", depth, "[:, None]")
         with self._columns(part, f"column_of_{part.sums}"):
             operand = substitute(body.stored_right, {body.depth: downward.index})

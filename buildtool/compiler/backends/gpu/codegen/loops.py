@@ -7,16 +7,27 @@ from operator import mul
 
 from buildtool.compiler.backends.gpu.codegen.values import LoopValues, Values, factors_of, is_window, over
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
-from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, product
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_divide, product
 from buildtool.compiler.ir.kernel import Kernel, Loop, row_depth
+from buildtool.compiler.ir.ranges import points
 from buildtool.compiler.ir.term import Term, find, rewrite, substitute
 from buildtool.compiler.ir.value import Load, Reduce
+
+_MANY_RESULTS, _MOST_SERIAL_TERMS = 1 << 17, 512
 
 
 def reduces_rows(body: Loop) -> bool:
     """Whether the kernel reduces across a block's threads."""
     reductions = (part for part in find(Reduce, body) if part.free_axes <= set(body.axes))
-    return not all(map(is_window, reductions))
+    return not all(is_window(part) or _suits_threads(body, part) for part in reductions)
+
+
+def _suits_threads(body: Loop, reduction: Reduce) -> bool:
+    """With many results whose neighbours read neighbours, as a long filter's do, each thread can take its own."""
+    if points(body.axes) < _MANY_RESULTS or product(x.extent for x in reduction.axes).bounds[1] > _MOST_SERIAL_TERMS:
+        return False
+    steps = {load.index[0].stride(body.axes[-1]) for load in find(Load, reduction)}
+    return ONE in steps and steps <= {ZERO, ONE}
 
 
 def gemv_weights(kernel: Kernel) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter, Part, as_tensor_map
+from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter, Part, as_tensor_map, operand_map
 from buildtool.compiler.backends.gpu.codegen.specialised import (
     CONSUMERS,
     COOPERATIVE,
@@ -23,6 +23,7 @@ from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load
 from buildtool.targets import GpuTarget
 
+_TURNED = ".permute((1, 0))"
 _READ_AHEAD_BYTES = 24 << 10  # for each consumer
 
 
@@ -58,7 +59,7 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
             and body.tap.extent is ONE
             and body.depth.extent.bounds[0] > 0
             and dtypes.BYTES[kernel.dtypes[body.left.buffer]] <= 2
-            and all(as_tensor_map(kernel, load, axis, body.depth, (0, 0)) for load, axis in operands)
+            and all(operand_map(kernel, load, axis, body.depth, (0, 0)) for load, axis in operands)
         )
 
     def write(self) -> Index:
@@ -70,8 +71,8 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
         self.consumer_rows = rows = self.height // self.sharers
         boxes = [(body.left, body.row, rows, f"first_row + {consumer * rows}") for consumer in range(self.sharers)]
         boxes += [(body.stored_right, body.column, part.width, part.start) for part in self.parts]
-        matrices = ", ".join(str(self._matrix(load, axis, body.depth, (size, depth))) for load, axis, size, _ in boxes)
-        corners = ", ".join(self.corner(start, f"step * {depth}") for *_, start in boxes)
+        self.boxes = [box for each in boxes if (box := self._box(*each, f"step * {depth}"))]
+        matrices, corners = ", ".join(box.matrix for box in self.boxes), ", ".join(box.corner for box in self.boxes)
         self.shared = {"ring": f"ws.ring([{matrices}], {self.settings['stages']}, {self.sharers})"}
         if self.is_ping_pong:
             self.shared["turns"] = f"ws.barriers({CONSUMERS}, 1)"
@@ -124,8 +125,9 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
         with values.block([f"for step in range{self.steps}:"], []):
             values.line("operands = ws.take(ring, taken + step)")
             for number, part in enumerate(parts, self.sharers):
-                pair = f"operands[{'0' if self.is_ping_pong else 'consumer'}], operands[{number}].permute((1, 0))"
-                values.line(f"started_{part.sums} = ws.wgmma({pair}, {part.sums})")
+                left = f"operands[{'0' if self.is_ping_pong else 'consumer'}]" + _TURNED * self.boxes[0].has_depth_first
+                right = f"operands[{number}]" + _TURNED * (not self.boxes[number].has_depth_first)
+                values.line(f"started_{part.sums} = ws.wgmma({left}, {right}, {part.sums})")
             values.line(f"{sums} = ws.wgmma_wait({len(parts)}, [{started}])")
             values.line("ws.release(ring, taken + step - 1, step > 0)")
         if self.is_ping_pong:

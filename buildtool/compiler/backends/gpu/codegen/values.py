@@ -38,6 +38,7 @@ _FLOAT32 |= {"gelu": "bt.gelu"}
 _FOR_HALVES = {op: f"bt.{op}_for_halves" for op in ("gelu", "sigmoid")}
 _TRITON_TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e4m3fnuz": "float8e4b8"}
 _LONG_SUM = 128  # additions to one float32, beyond which it is kept in double
+_LONGER_FOR_WINDOWS = 4
 _UNROLLED = 9
 _TILE_MARGIN = 1 << 24  # lanes past the end of a block still compute their indices
 
@@ -65,7 +66,11 @@ def is_window(reduction: Reduce) -> bool:
     """A small reduction, such as a pooling window, which each thread is best left to loop over."""
     along, points = reduction.axes[-1], product(axis.extent for axis in reduction.axes).bounds[1]
     contiguous = any(part.index[0].stride(along) is product([]) for part in find(Load, reduction))
-    return points <= 4 or (points <= 128 and (len(reduction.axes) > 1 or (points <= 16 and not contiguous)))
+    return (
+        points <= 4
+        or bool(reduction.limits)
+        or (points <= 128 and (len(reduction.axes) > 1 or (points <= 16 and not contiguous)))
+    )
 
 
 def factors_of(value: Value) -> list[Value]:
@@ -154,10 +159,12 @@ class Values(Emitter):
         yield axis
 
     @contextmanager
-    def counting(self, axis: Axis, is_unrolled: bool) -> Iterator[None]:
-        """A loop that each thread takes by itself."""
-        steps = "tl.static_range" if is_unrolled and axis.extent.constant else "range"
-        with self.block([f"for {axis.name}_step in {steps}({self.index(axis.extent)}):"], [axis]):
+    def counting(self, axis: Axis, is_unrolled: bool, limit: Value | None = None) -> Iterator[None]:
+        """A loop that each thread takes by itself, as far as the block's largest `limit`."""
+        steps, end = "tl.static_range" if is_unrolled and axis.extent.constant else "range", self.index(axis.extent)
+        if limit and steps == "range":
+            end = self._named(Reduce("max", (axis,), limit), lambda: f"bt.largest({self.value(limit)}, {end})")
+        with self.block([f"for {axis.name}_step in {steps}({end}):"], [axis]):
             self.line(f"{axis.name} = tl.cast({axis.name}_step, tl.int{self.bits})")
             yield
 
@@ -291,7 +298,8 @@ class Values(Emitter):
         width = min(power_of_two(points.bounds[1]), self._most_columns) if across else 1
         # Booleans are counted in integers, and long sums in doubles.
         kept = "int32" if reduction.dtype == "bool" else reduction.dtype
-        kept = "float64" if (op, kept) == ("add", "float32") and points.bounds[1] > _LONG_SUM * width else kept
+        is_long = points.bounds[1] > _LONG_SUM * (width if across else _LONGER_FOR_WINDOWS) and not reduction.limits
+        kept = "float64" if (op, kept) == ("add", "float32") and is_long else kept
         neutral = Const(int(reduction.neutral.value), kept) if kept == "int32" else Const(reduction.neutral.value, kept)
         converted = "" if kept == reduction.dtype else f".to({triton_type(kept)})"
         spread = width if across else max((self._widths.get(axis, 1) for axis in reduction.free_axes), default=1)
@@ -304,7 +312,9 @@ class Values(Emitter):
                 body = substitute(body, over(column, reduction.axes))
                 mask = self.mask([column])
             for axis in () if across else reduction.axes:
-                loops.enter_context(self.counting(axis, 0 < (points.constant or 0) <= _UNROLLED))
+                loops.enter_context(
+                    self.counting(axis, 0 < (points.constant or 0) <= _UNROLLED, reduction.limits.get(axis))
+                )
             part = self.value(body) + converted
             part = f"tl.where({mask}, {part}, {self.value(neutral)})" if mask else part
             if across and width >= points.bounds[1]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from buildtool.compiler.backends.gpu.codegen.gemm import as_tensor_map, has_weights_in_rows
+from buildtool.compiler.backends.gpu.codegen.gemm import as_tensor_map, has_weights_in_rows, operand_map
 from buildtool.compiler.backends.gpu.codegen.signature import most_split_tiles
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, COOPERATIVE, PING_PONG
 from buildtool.compiler.backends.gpu.codegen.specialised_gemm import (
@@ -93,14 +93,11 @@ class GemmCostModel:
         self.size, self.rate = dtypes.BYTES[kernel.dtypes[body.left.buffer]], _RATES.get(body.arithmetic, 4096)
         self.result_size = max(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
         tma = target.capability >= 90 and not self.is_3xtf32
-        self.copies_left, self.copies_right, self.copies_result = (
-            tma and bool(as_tensor_map(kernel, access, row, column, (0, 0)))
-            for access, row, column in (
-                (body.left, body.row, body.depth),
-                (body.stored_right, body.column, body.depth),
-                (body.stores[0], body.row, body.column),
-            )
+        self.copies_left, self.copies_right = (
+            tma and bool(operand_map(kernel, operand, side, body.depth, (0, 0)))
+            for operand, side in ((body.left, body.row), (body.stored_right, body.column))
         )
+        self.copies_result = tma and bool(as_tensor_map(kernel, body.stores[0], body.row, body.column, (0, 0)))
         self.copies_left &= body.tap.extent is ONE
         is_transposed = any(store.index[0].stride(body.column) not in (ONE, None) for store in body.stores)
         self.can_specialise = (
@@ -109,7 +106,7 @@ class GemmCostModel:
         self.stored_bytes = sum(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
         self.read_bytes = sum(dtypes.BYTES[kernel.dtypes[load.buffer]] for load in copied_reads(kernel, body))
         self.is_integer = body.arithmetic == "int8"  # whose wgmma Triton makes at most 224 wide
-        self.is_guarded = body.left.guard is not TRUE
+        self.is_guarded = any(operand.guard is not TRUE for operand in (body.left, body.stored_right))
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]

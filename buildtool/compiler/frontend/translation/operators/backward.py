@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
-from buildtool.compiler.frontend.translation.operators.matmuls import attention_score, batched_matmul, per_dimension
+from buildtool.compiler.frontend.translation.operators.matmuls import attention_score, per_dimension
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
-from buildtool.compiler.frontend.translation.operators.views import expanded, reshaped
-from buildtool.compiler.ir.graph import NARROWEST_GROUP, Attend, AttendBackward
-from buildtool.compiler.ir.index import ONE, Index, ceil_divide, maximum, minimum, product, unflatten
+from buildtool.compiler.frontend.translation.operators.views import expanded
+from buildtool.compiler.ir.graph import NARROWEST_GROUP, Attend, AttendBackward, WeightGradient
+from buildtool.compiler.ir.index import ONE, Index, ceil_divide, maximum, minimum, product
 from buildtool.compiler.ir.value import TRUE, Slot, SlotName, Value, apply, guarded, inside, where
 
 _library = torch.library.Library("buildtool", "FRAGMENT")
@@ -128,30 +128,19 @@ def weight_gradient(b: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *ge
             real = real & inside(position, extent)
         return where(real, guarded(x(place[0], group * inputs + channel, *source), real), 0)
 
-    if groups is not ONE and min(inputs.bounds[1], columns.bounds[1]) < NARROWEST_GROUP:
+    is_narrow = groups is not ONE and min(inputs.bounds[1], columns.bounds[1]) < NARROWEST_GROUP
+    if not is_narrow and groups.constant and b.dtype != "float64" and product(places).bounds[0] > 0:
+        operation = WeightGradient(x.formula, gradient.formula, *map(tuple, geometry), groups.constant)  # type: ignore[call-arg]
+        return b.add(operation, weight.shape, b.dtype)
 
-        def element(*index: Index) -> Value:
-            *steps, channel, output = index
-            return b.reduce(
-                "add",
-                places,
-                lambda *at: gradient(at[0], output, *at[1:]) * seen(output // columns, at, channel, steps),
-            )
+    def element(*index: Index) -> Value:
+        *steps, channel, output = index
+        return b.reduce(
+            "add", places, lambda *at: gradient(at[0], output, *at[1:]) * seen(output // columns, at, channel, steps)
+        )
 
-        channels_last = b.statistic((*window, inputs, outputs), b.dtype, element)
-        return view(channels_last, weight.shape, lambda output, channel, *steps: channels_last(*steps, channel, output))
-
-    def left(group: Index, column: Index, place: Index) -> Value:
-        sample, *at = unflatten(place, places)
-        return gradient(sample, group * columns + column, *at)
-
-    def right(group: Index, place: Index, part: Index) -> Value:
-        channel, *steps = unflatten(part, (inputs, *window))
-        return seen(group, unflatten(place, places), channel, steps)
-
-    count, patch = product(places), product((inputs, *window))
-    result = batched_matmul(b, view(gradient, (groups, columns, count), left), view(x, (groups, count, patch), right))
-    return reshaped(result, weight.shape)
+    channels_last = b.statistic((*window, inputs, outputs), b.dtype, element)
+    return view(channels_last, weight.shape, lambda output, channel, *steps: channels_last(*steps, channel, output))
 
 
 def _max_pool_backward(count: int, gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.Tensor:

@@ -12,13 +12,14 @@ import torch
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, filled, formula_of
 from buildtool.compiler.frontend.translation.operators.from_data import true_coordinates
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.frontend.translation.operators.sorting import falling, sorting_order
+from buildtool.compiler.frontend.translation.operators.sorting import sorting_order
 from buildtool.compiler.frontend.translation.operators.views import permuted, reshaped
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Convolution, Overwrite, Write
 from buildtool.compiler.ir.index import ZERO, Index, IndexLike, as_index, ceil_divide, minimum
 from buildtool.compiler.ir.value import (
     TRUE,
+    Reduce,
     Value,
     apply,
     axes_of,
@@ -65,7 +66,7 @@ def suppress(b: Builder, boxes: Tensor, scores: Tensor, threshold: float, labels
     (count,), dtype = scores.shape, dtypes.computed_as(boxes.dtype)
     if count is ZERO:
         return filled([0], "int64", 0)
-    order = sorting_order(b, scores, falling)
+    order = sorting_order(b, scores, descending=True)
     if dtype == "float32" and float(np.float32(threshold)) > threshold:  # eager compares with a double
         threshold = float(np.nextafter(np.float32(threshold), np.float32(-1)))
 
@@ -131,11 +132,6 @@ def _channels_last(b: Builder, x: Tensor) -> Tensor:
     return permuted(b.variable(permuted(x, [0, 2, 3, 1])), [0, 3, 1, 2])
 
 
-def _most(b: Builder, shape: list[IndexLike], count: Callable[..., Value]) -> Index:
-    found = apply("max", b.reduce("max", shape, count), 0)
-    return b.measure(found, 0, _MOST_SAMPLES, f"a box has over {_MOST_SAMPLES} samples along one side of a bin")
-
-
 @dataclass(frozen=True)
 class _Samples:
     """Along one side, for each box, bin and sample: the pixel before it, and the weights of that and the next."""
@@ -172,7 +168,9 @@ def roi_align(b: Builder, x: Tensor, regions: Tensor, scale: float, *options: An
             return cast(at, "int32") if number == 0 else where(is_real, 1 - share if number == 1 else share, 0)
 
         # A table's memory would be set aside for the most samples possible.
-        shape = [boxes, bins, ratio if ratio > 0 else _most(b, [boxes], counts)]
+        shape = [boxes, bins, ratio if ratio > 0 else _MOST_SAMPLES]
+        message = f"a box has over {_MOST_SAMPLES} samples along one side of a bin"
+        b.check([boxes * (ratio <= 0)], lambda box: counts(box) <= _MOST_SAMPLES, message)
         parts = [formula_of(shape, lambda *i, number=number: part(number, *i)) for number in range(3)]
         before, *weights = (
             b.statistic(shape, each.value.dtype, each) if ratio > 0 else Tensor(each.value.dtype, each)
@@ -190,7 +188,9 @@ def roi_align(b: Builder, x: Tensor, regions: Tensor, scale: float, *options: An
                 weight = down.weights[lower](box, row, i) * across.weights[right](box, column, j)
                 return weight * x(image(box), channel, y, at)
 
-            return corner(0, 0) + corner(0, 1) + corner(1, 0) + corner(1, 1)
+            total = corner(0, 0) + corner(0, 1) + corner(1, 0) + corner(1, 1)
+            ends = [cast(side.counts(box), "int64") for side in (down, across)]
+            return total if ratio > 0 else where((from_index(i) < ends[0]) & (from_index(j) < ends[1]), total, 0)
 
         total = b.reduce("add", [down.before.shape[2], across.before.shape[2]], sample)
         return total / apply("max", down.counts(box) * across.counts(box), 1)
@@ -203,7 +203,7 @@ def roi_pool(b: Builder, x: Tensor, regions: Tensor, scale: float, *bins: IndexL
     (boxes, _), dtype, image = regions.shape, dtypes.computed_as(x.dtype), _image_of(b, x, regions)
     x = _channels_last(b, x)
 
-    def along(side: int, length: Index, bins: IndexLike) -> tuple[Tensor, Tensor, Index]:
+    def along(side: int, length: Index, bins: IndexLike) -> tuple[Tensor, Tensor]:
         def edge(box: Index, corner: int) -> Value:
             exact = cast(regions(box, side + corner) * scale, "float64")
             return cast(apply("trunc", exact + apply("copysign", 0.5, exact)), dtype)
@@ -215,30 +215,36 @@ def roi_pool(b: Builder, x: Tensor, regions: Tensor, scale: float, *bins: IndexL
 
         first = b.compute([boxes, bins], "int64", lambda box, bin: bound("floor", box, bin))
         end = b.compute([boxes, bins], "int64", lambda box, bin: bound("ceil", box, bin + 1))
-        return first, end, _most(b, [boxes, bins], lambda *i: end(*i) - first(*i))
+        return first, end
 
-    (top, bottom, height), (left, right, width) = along(2, x.shape[2], bins[0]), along(1, x.shape[3], bins[1])
+    (top, bottom), (left, right) = along(2, x.shape[2], bins[0]), along(1, x.shape[3], bins[1])
 
-    def over_bin(op: Any, otherwise: float, value: Callable[..., Value], *index: Index) -> Value:
+    def over_bin(op: Any, value: Callable[..., Value], *index: Index) -> Value:
         box, row, column, channel = index
 
         def term(i: Index, j: Index) -> Value:
             y, at = top(box, row) + from_index(i), left(box, column) + from_index(j)
             pixel = x(image(box), channel, indirect(y, x.shape[2]), indirect(at, x.shape[3]))
-            is_real = (y < bottom(box, row)) & (at < right(box, column)) & apply("eq", pixel, pixel)
-            return where(is_real, value(pixel, y * from_index(x.shape[3]) + at), otherwise)
+            height, width = bottom(box, row) - top(box, row), right(box, column) - left(box, column)
+            is_real = (from_index(i) < height) & (from_index(j) < width) & apply("eq", pixel, pixel)
+            found = value(pixel, y * from_index(x.shape[3]) + at)
+            return where(is_real, found, Reduce(op, (), found).neutral)
 
-        return b.reduce(op, [height, width], term)
+        return b.reduce(op, x.shape[2:], term)
 
     def is_empty(box: Index, row: Index, column: Index, _: Index) -> Value:
         return (bottom(box, row) <= top(box, row)) | (right(box, column) <= left(box, column))
 
     def place(*i: Index) -> Value:
-        first = over_bin("min", 2**62, lambda pixel, at: where(pixel < best(*i), 2**62, at), *i)
+        first = over_bin("min", lambda pixel, at: where(pixel < best(*i), 2**62, at), *i)
         return where(is_empty(*i), -1, first)
 
     shape, lowest = [boxes, *bins, x.shape[1]], float(np.finfo(dtype).min)
-    best = b.compute(shape, b.dtype, lambda *i: where(is_empty(*i), 0, over_bin("max", lowest, lambda v, _: v, *i)))
+
+    def largest(*i: Index) -> Value:
+        return where(is_empty(*i), 0, apply("max", over_bin("max", lambda pixel, _: pixel, *i), lowest))
+
+    best = b.compute(shape, b.dtype, largest)
     return permuted(b.variable(best), [0, 3, 1, 2]), permuted(b.compute(shape, "int32", place), [0, 3, 1, 2])
 
 

@@ -24,24 +24,19 @@ def _picked(values: Tensor, order: Tensor, dimension: int, at: Tensor, keep: boo
     return tuple(pick if keep else pick.squeeze(dimension) for pick in picks)
 
 
-@decomposes("kthvalue")
-def kth_value(x: Tensor, k: int, dimension: int = -1, keep: bool = False) -> tuple[Tensor, ...]:
-    parts = x.sort(dim=dimension, stable=True)
-    if not x.dim():
-        return tuple(parts)
-    return tuple(part.narrow(dimension, k - 1, 1) if keep else part.select(dimension, k - 1) for part in parts)
-
-
 def _median(skips_nan: bool, x: Tensor, dimension: int | None = None, keep: bool = False) -> Any:
     if dimension is None:
         return _median(skips_nan, x.reshape(-1), 0)[0] if x.numel() else x.new_full((), math.nan)
-    values, order = x.sort(dimension)
     if not x.dim():
-        return values, order
-    numbers = (~values.isnan()).sum(dimension, keepdim=True)
-    middle = (numbers - 1).clamp_min(0) // 2
-    at = middle if skips_nan else torch.where(numbers < x.shape[dimension], numbers, middle)
-    return _picked(values, order, dimension, at, keep)
+        return x.sort(dimension)
+    if skips_nan:
+        middle = ((~x.isnan()).sum(dimension, keepdim=True) - 1).clamp_min(0) // 2
+        return _picked(*x.sort(dimension), dimension, middle, keep)
+    values, positions = x.kthvalue((x.shape[dimension] + 1) // 2, dimension, keep)
+    if not x.is_floating_point():
+        return values, positions
+    largest, first_nan = x.max(dimension, keep)
+    return torch.where(largest.isnan(), largest, values), torch.where(largest.isnan(), first_nan, positions)
 
 
 decomposes("median")(partial(_median, False))
@@ -213,3 +208,16 @@ def spherical_bessel(x: Tensor) -> Tensor:
 def embedding_bag_in_core_aten(*arguments: Any) -> tuple[Tensor | None, ...]:
     padding = arguments[8] if len(arguments) > 8 else -1
     return embedding_bag(*arguments[:8], padding=None if padding < 0 else padding)  # type: ignore[misc]
+
+
+def _cosine_window(
+    weights: tuple[float, ...], length: Any, periodic: bool = True, *own: float, dtype: Any = None, **_: Any
+) -> Tensor:
+    weights = (*own, *weights[len(own) :])
+    angles = torch.arange(length, dtype=torch.float64) * (2 * math.pi) / torch.sym_max(length - 1 + periodic, 1)
+    window = sum((-1) ** k * weight * (k * angles).cos() for k, weight in enumerate(weights))
+    return torch.where(torch.full((), length) == 1, 1, window).to(dtype or torch.float32)
+
+
+for _name, _weights in {"hann": (0.5, 0.5), "hamming": (0.54, 0.46), "blackman": (0.42, 0.5, 0.08)}.items():
+    decomposes(f"{_name}_window")(partial(_cosine_window, _weights))

@@ -14,12 +14,12 @@ from buildtool.compiler.frontend.translation.builder import (
     replaced,
 )
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.frontend.translation.operators.scans import scanned
+from buildtool.compiler.frontend.translation.operators.scans import counting_dtype, scanned
 from buildtool.compiler.frontend.translation.operators.views import expanded, reshaped
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Update, Write
 from buildtool.compiler.ir.index import ZERO, Index, IndexLike, Shape, as_index, product, unflatten
-from buildtool.compiler.ir.value import Value, axes_of, cast, from_index, guarded, indirect, non_negative, where
+from buildtool.compiler.ir.value import Value, apply, axes_of, cast, from_index, guarded, indirect, non_negative, where
 
 # Where the model gives no bound, there is room for this many repeats of each element, and some more in all.
 _USUAL_REPEATS, _SPARE_REPEATS = 32, 4096
@@ -41,13 +41,14 @@ def _last(sums: Tensor) -> Value:
 def _true_positions(b: Builder, x: Tensor, room: Index | None = None) -> Tensor:
     """The row-major position of each true element. With a given `room`, the places left over hold -1."""
     flat = reshaped(x, [product(x.shape)])
-    marks = b.compute(flat.shape, "int64", lambda at: cast(element_as(flat, "bool", [at]), "int64"))
+    marks = b.compute(flat.shape, counting_dtype(flat.shape[0]), lambda at: element_as(flat, "bool", [at]))
     counts, (axis,) = scanned(b, "add", marks), axes_of(flat.shape)
     if ZERO in flat.shape:
         return filled([room or ZERO], "int64", -1)
     length = b.measure(_last(counts), 0, flat.shape[0], "a count is out of range") if room is None else room
-    kept = element_as(flat, "bool", [axis]) & (counts(axis) <= from_index(length))
-    write = Write((axis,), (indirect(counts(axis) - 1, length),), from_index(axis), kept, "set")
+    count = cast(counts(axis), "int64")
+    kept = apply("ne", marks(axis), 0) & (count <= from_index(length))
+    write = Write((axis,), (indirect(count - 1, length),), from_index(axis), kept, "set")
     return b.add(Update(filled([room], "int64", -1).formula if room else None, (write,)), [length], "int64")
 
 

@@ -14,6 +14,7 @@ from buildtool.compiler.frontend.translation.builder import (
     Tensor,
     Unsupported,
     element_as,
+    formula_of,
     replaced,
     view,
 )
@@ -63,7 +64,7 @@ class Scale:
         return self.step * self.real(at) if self.align_corners else self.step * (self.real(at) + 0.5) - 0.5
 
     def clamped(self, position: Value, shift: int = 0) -> Index:
-        return indirect(cast(position, "int64") + shift, self.old)
+        return indirect(cast(position + shift if shift else position, "int64"), self.old)
 
 
 def _nearest(exact: bool, b: Builder, x: Tensor, along: int, scale: Scale) -> Tensor:
@@ -264,6 +265,64 @@ for _count, _linear_name in {1: "linear", 2: "bilinear", 3: "trilinear"}.items()
 translates("upsample_bicubic2d")(partial(_resize, _cubic, True))
 translates("_upsample_bilinear2d_aa")(partial(_resize, _SMOOTH_LINEAR, True))
 translates("_upsample_bicubic2d_aa")(partial(_resize, _SMOOTH_CUBIC, True))
+
+
+def _resize_backward(
+    resize: Resize, smooth: bool, b: Builder, gradient: Tensor, _: Any, __: Any, *options: Any
+) -> Tensor:
+    align_corners, *factors = options if smooth else (False, *options)
+    factors += [None] * (gradient.rank - 2 - len(factors))
+    for along in range(2, gradient.rank):
+        dtype = "float64" if smooth and gradient.dtype == "float64" else "float32"
+        scale = Scale(b.shape[along], gradient.shape[along], factors[along - 2], align_corners, dtype)
+        gradient = _spread_back(resize, b, gradient, along, scale.ignoring_factor((1,) * (resize is _linear)))
+    return b.result(gradient)
+
+
+def _spread_back(resize: Resize, b: Builder, gradient: Tensor, along: int, scale: Scale) -> Tensor:
+    """Each old position gathers from the new ones near it. Its weights are what resizing gives for a one there."""
+    reach = {_linear: 1, _cubic: 2}.get(resize, 0.5)
+    taps = minimum(ceil_divide((scale.new + 1) * int(2 * reach), maximum(scale.old - 1, 1)) + 3, scale.new)
+    taps = scale.new if scale.old.bounds[0] < 2 and scale.align_corners else taps
+    one_hot = Tensor(scale.dtype, formula_of([scale.old] * 2, lambda i, j: cast(inside(i - j, 1), scale.dtype)))
+    shares = resize(_Unstored(), one_hot, 1, scale)  # type: ignore[arg-type]
+
+    def first(at: Index) -> Value:
+        nearest = (scale.real(at) - reach + 0.5 * (not scale.align_corners)) / apply("max", scale.step, 1e-30)
+        return apply("min", apply("max", nearest - 1, 0), scale.real(scale.new - taps))
+
+    firsts = b.compute([scale.old], "int64", first)
+
+    def source(at: Index, tap: Index) -> Index:
+        return indirect(firsts(at), scale.new - taps + 1) + tap
+
+    weights = b.statistic([taps, scale.old], scale.dtype, lambda tap, at: shares(at, source(at, tap)))
+
+    def element(*index: Index) -> Value:
+        def term(tap: Index) -> Value:
+            part = gradient(*replaced(index, along, source(index[along], tap)))
+            weight = cast(weights(tap, index[along]), part.dtype)
+            return where(apply("eq", weight, 0), 0, part * weight)
+
+        return b.reduce("add", [taps], term)
+
+    return b.statistic(replaced(gradient.shape, along, scale.old), gradient.dtype, element)
+
+
+class _Unstored:
+    """Stands in for a Builder, to get a result as a formula."""
+
+    def compute(self, shape: Sequence[IndexLike], dtype: str, element: Callable[..., Value]) -> Tensor:
+        return Tensor(dtype, formula_of(shape, element))
+
+    statistic = compute
+
+
+for _count, _linear_name in {1: "linear", 2: "bilinear", 3: "trilinear"}.items():
+    translates(f"upsample_nearest{_count}d_backward")(partial(_resize_backward, _NEAREST, False))
+    translates(f"_upsample_nearest_exact{_count}d_backward")(partial(_resize_backward, _NEAREST_EXACT, False))
+    translates(f"upsample_{_linear_name}{_count}d_backward")(partial(_resize_backward, _linear, True))
+translates("upsample_bicubic2d_backward")(partial(_resize_backward, _cubic, True))
 
 
 def _pad(reflects: bool, b: Builder, x: Tensor, padding: Sequence[IndexLike]) -> Tensor:

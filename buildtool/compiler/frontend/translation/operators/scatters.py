@@ -13,6 +13,7 @@ from buildtool.compiler.frontend.translation.builder import (
     Tensor,
     element_as,
     filled,
+    is_unbounded,
     replaced,
     view,
 )
@@ -23,7 +24,19 @@ from buildtool.compiler.frontend.translation.operators.registry import translate
 from buildtool.compiler.frontend.translation.operators.views import reshaped
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Combine, Update, Write
-from buildtool.compiler.ir.index import ONE, ZERO, Index, Shape, as_index, product
+from buildtool.compiler.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    IndexLike,
+    Shape,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+)
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.value import (
     TRUE,
     ReduceOp,
@@ -35,12 +48,15 @@ from buildtool.compiler.ir.value import (
     from_index,
     guarded,
     indirect,
+    inside,
     non_negative,
     reinterpret,
     where,
 )
 
 _ENDS: tuple[ReduceOp, ...] = ("min", "max")
+_MANY, _CROWDED, _FEWEST_COPIES, _MOST_COPIES = 1 << 16, 16, 8, 256  # additions: in all, and to each place
+_MOST_BINS = 1 << 20  # of a bincount, where the model gives no bound
 _EXACT_COUNTS = 1 << 24  # in a float32
 
 
@@ -59,11 +75,32 @@ class Destinations:
         # Narrow sums would round at every step, and a GPU cannot add them atomically.
         narrow = combine == "add" and dtypes.BYTES[x.dtype] < 4 and x.dtype != "bool"
         dtype = x.dtype if not narrow else "float32" if dtypes.is_float(x.dtype) else "int32"
+        copies = min(typical(product(self.shape)) // (_CROWDED * max(product(x.shape).bounds[1], 1)), _MOST_COPIES)
+        copies = min(copies, typical(self.shape[0])) if self.shape else 0
+        if (
+            combine == "add"
+            and x.dtype != "bool"
+            and copies >= _FEWEST_COPIES
+            and typical(product(self.shape)) >= _MANY
+        ):
+            return self._add_privately(x, value, dtype, copies)
         base, axes = self.b.compute(x.shape, dtype, x) if narrow else x, axes_of(self.shape)
         point = [axis.index for axis in axes]
         new = cast(value(*point), dtypes.computed_as(dtype))
         write = Write(axes, tuple(self.position(*point)), new, self.valid(*point), combine)
         return self.b.add(Update(base.formula, (write,)), x.shape, dtype, keeps_precision=combine != "set")
+
+    def _add_privately(self, x: Tensor, value: Element, dtype: str, copies: int) -> Tensor:
+        """Many additions to few places would queue, as a histogram's do. Each stretch adds to a copy of its own."""
+        b, stretch = self.b, ceil_divide(self.shape[0], copies)
+        copy, step, *others = axes = axes_of((copies, stretch, *self.shape[1:]))
+        point = [minimum(first := copy.index * stretch + step, self.shape[0] - 1), *(axis.index for axis in others)]
+        real = inside(first, self.shape[0]) & self.valid(*point)
+        write = Write(axes, (copy.index, *self.position(*point)), cast(value(*point), dtype), real, "add")
+        parts = b.add(Update(filled((copies, *x.shape), dtype, 0).formula, (write,)), (copies, *x.shape), dtype, True)
+        return b.statistic(
+            x.shape, dtype, lambda *i: cast(x(*i), dtype) + b.reduce("add", [copies], lambda c: parts(c, *i))
+        )
 
 
 def _permuted(b: Builder, x: Tensor, along: int, positions: Tensor, source: Tensor) -> Tensor | None:
@@ -236,3 +273,17 @@ def histogram(b: Builder, x: Tensor, bins: int = 100, low: float = 0, high: floa
     places = Destinations(b, x.shape, bin_of, is_counted)
     counts = places.write(filled([bins], counted_in, 0), lambda *_: const(1, counted_in), "add")
     return b.compute([bins], x.dtype, counts, keeps_precision=True)
+
+
+@translates("bincount")
+def count_each(b: Builder, x: Tensor, weights: Tensor | None = None, fewest: IndexLike = 0) -> Tensor:
+    def number(at: Index) -> Value:
+        return cast(x(at), "int64")
+
+    b.check(x.shape, lambda at: number(at) >= 0, "bincount takes no negative numbers")
+    largest = b.compute((), "int64", lambda: b.reduce("max", x.shape, number))
+    length = b.result_size(apply("max", apply("max", largest(), -1) + 1, from_index(fewest)))
+    length = b.capped(length, maximum(fewest, _MOST_BINS)) if is_unbounded(length) else length
+    dtype = "int64" if weights is None else "float32" if weights.dtype == "float32" else "float64"
+    places = Destinations(b, x.shape, lambda at: [indirect(number(at), length)], lambda at: number(at) >= 0)
+    return places.write(filled([length], dtype, 0), weights or (lambda _: const(1, dtype)), "add")

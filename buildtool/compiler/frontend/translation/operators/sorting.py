@@ -1,20 +1,28 @@
-"""Sorting and searching. A sort is stable, puts NaN above everything, and is made of ordinary parallel loops."""
+"""Sorting and searching. A sort is stable, and puts NaN above everything."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from buildtool.compiler.frontend.translation.builder import Builder, Operand, Tensor, element_as, view
+from buildtool.compiler.frontend.translation.builder import (
+    Builder,
+    Operand,
+    Tensor,
+    Unsupported,
+    element_as,
+    formula_of,
+    view,
+)
 from buildtool.compiler.frontend.translation.operators.indexing import Positions
 from buildtool.compiler.frontend.translation.operators.permutations import below, inverse_of, order_by_rank
 from buildtool.compiler.frontend.translation.operators.pointwise import is_nan
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.frontend.translation.operators.views import along_last, reshaped, transposed
+from buildtool.compiler.frontend.translation.operators.views import along_last, permuted, reshaped, transposed
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ZERO, Index, IndexLike, Shape, as_index, ceil_divide, maximum, minimum
+from buildtool.compiler.ir.graph import Sort
+from buildtool.compiler.ir.index import ONE, ZERO, Index, IndexLike, Shape, as_index, ceil_divide, minimum
 from buildtool.compiler.ir.value import (
     TRUE,
     FromIndex,
@@ -31,51 +39,112 @@ from buildtool.compiler.ir.value import (
     where,
 )
 
-Precedes = Callable[[Value, Value], Value]
+Candidate = Callable[[Shape, Index], tuple[Index, Value]]  # for a row and a number: a position, and whether it exists
 
-_RUN = 64  # elements that are ordered by comparing every pair
-_FEW = 8  # a top-k of this many takes one pass over the row for each, and no sort
+_SHORT = 64  # elements that are ordered by comparing every pair
 _MOST_IN_ONE_KERNEL, _SHORT_ROW = 16, 1024  # such a top-k makes all its passes in one kernel
 _MOST_KEYS = 1024  # different values, for a counting sort
 _ONE_BLOCK = 512  # elements that a counting sort ranks without a table
+_SHORTEST_SEGMENT, _LONGEST_UNSEGMENTED = 16, 2048
+_WORD = 1 << 32
 
 
-def rising(x: Value, y: Value) -> Value:
-    return (x < y) | (is_nan(y) & ~is_nan(x))
+def _keys(x: Tensor, descending: bool) -> Tensor:
+    """Integers that rise in the order that is wanted."""
+    index = x.formula.value.index if isinstance(x.formula.value, FromIndex) else None
+    dtype = "int32" if dtypes.BYTES[x.dtype] <= 4 or (index and index.reach < 2**31) else "int64"
+
+    def key(*index: Index) -> Value:
+        number = x(*index)
+        if dtypes.is_float(x.dtype):
+            bits = reinterpret(apply("abs", number), dtype)
+            number = where(is_nan(number), dtypes.limits(dtype)[1], where(number < 0, -bits, bits))
+        return ~cast(number, dtype) if descending else cast(number, dtype)
+
+    return Tensor(dtype, formula_of(x.shape, key))
 
 
-def falling(x: Value, y: Value) -> Value:
-    return rising(y, x)
+def sorting_order(b: Builder, x: Tensor, descending: bool, first: Index = ZERO, count: Index | None = None) -> Tensor:
+    """Argsort of the last dimension, or only `count` positions of it from the rank `first` on."""
+    *rows, length = x.shape
+    count, key = count or length, x.formula.value
+    if length.bounds[1] >= _WORD // 2:
+        raise Unsupported("a row of 2^31 elements or more")
+    if not descending and (ranks := inverse_of(b, x)):
+        order = ranks
+    elif isinstance(key, FromIndex) and key.index.bounds[1] - key.index.bounds[0] < _MOST_KEYS:
+        order = _counting_order(b, x, *key.index.bounds, descending)
+    elif length.bounds[1] <= _SHORT:
+        order = _rank_order(b, _keys(x, descending))
+    else:
+        return _selected(b, _keys(x, descending), first, count)
+    return view(order, [*rows, count], lambda *i: order(*i[:-1], first + i[-1]))
 
 
-def _taken(b: Builder, x: Tensor, order: Tensor) -> Tensor:
-    return b.statistic(order.shape, x.dtype, lambda *i: x(*i[:-1], indirect(order(*i), x.shape[-1])))
-
-
-def sorting_order(b: Builder, x: Tensor, precedes: Precedes) -> Tensor:
-    """Argsort of the last dimension: a rank sort of short runs, and then rounds of merge sort."""
-    length = x.shape[-1]
-    if precedes is rising and (ranks := inverse_of(b, x)):
-        return ranks
-    if isinstance(key := x.formula.value, FromIndex) and key.index.bounds[1] - key.index.bounds[0] < _MOST_KEYS:
-        return _counting_order(b, x, *key.index.bounds, precedes is falling)
-    short = length.bounds[1] <= _RUN
-
+def _rank_order(b: Builder, keys: Tensor) -> Tensor:
     def rank(*index: Index) -> Value:
-        start, mine = ZERO if short else index[-1] // _RUN * _RUN, x(*index)
+        def is_ahead(at: Index) -> Value:
+            mine, theirs = stored(*index), stored(*index[:-1], at)
+            return cast((theirs < mine) | ((theirs <= mine) & non_negative(index[-1] - 1 - at)), "int32")
 
-        def is_ahead(step: Index) -> Value:
-            real = non_negative(length - 1 - start - step)
-            theirs, earlier = guarded(x(*index[:-1], start + step), real), non_negative(index[-1] - 1 - start - step)
-            return cast(real & (precedes(theirs, mine) | (earlier & ~precedes(mine, theirs))), "float32")
+        return b.reduce("add", keys.shape[-1:], is_ahead)
 
-        return cast(b.reduce("add", [length if short else _RUN], is_ahead), "int64") + from_index(start)
+    stored = b.compute(keys.shape, keys.dtype, keys)
+    return order_by_rank(b, keys, rank)
 
-    order, run = order_by_rank(b, x, rank), _RUN
-    while run < length.bounds[1]:
-        order = b.compute(x.shape, "int64", partial(_merged, _taken(b, x, order), order, precedes, run))
-        run *= 2
-    return order
+
+def _selected(b: Builder, keys: Tensor, first: Index, count: Index) -> Tensor:
+    """The first k of a long row lie in the k segments whose own first is earliest, so the others need no sorting."""
+    *rows, length = keys.shape
+    ratio = length.bounds[1] // max((first + count).bounds[1], 1)
+    if length.bounds[1] <= _LONGEST_UNSEGMENTED or ratio < 4 * _SHORTEST_SEGMENT:
+        return _sorted(b, keys, length, lambda _, at: (at, TRUE), first, count)
+    size = max(1 << math.isqrt(ratio).bit_length(), _SHORTEST_SEGMENT)
+    segments = ceil_divide(length, size)
+
+    def earliest(*index: Index) -> Value:
+        def key(step: Index) -> Value:
+            real = inside(at := index[-1] * size + step, length)
+            return where(real, guarded(keys(*index[:-1], at), real), dtypes.limits(keys.dtype)[1])
+
+        return b.reduce("min", [size], key)
+
+    chosen = _selected(b, b.compute([*rows, segments], keys.dtype, earliest), ZERO, minimum(first + count, segments))
+
+    def candidate(row: Shape, number: Index) -> tuple[Value, Value]:
+        position = indirect(chosen(*row, number // size), segments) * size + number % size
+        return position, inside(position, length)
+
+    return _sorted(b, keys, chosen.shape[-1] * size, candidate, first, count)
+
+
+def _sorted(b: Builder, keys: Tensor, candidates: Index, candidate: Candidate, first: Index, count: Index) -> Tensor:
+    """Each of the items to sort is 32 bits of a key above a position. A key of 64 bits takes two stable rounds."""
+    (*rows, length), last = keys.shape, dtypes.limits("int64")[1]
+
+    def sort(item: Callable[[Shape, Index], Value], first: Index, count: Index) -> Tensor:
+        return b.add(
+            Sort(formula_of([*rows, candidates], lambda *i: item(i[:-1], i[-1])), first), [*rows, count], "int64"
+        )
+
+    def by_low_word(row: Shape, number: Index) -> Value:
+        position, real = candidate(row, number)
+        key = cast(guarded(keys(*row, position), real), "int64")
+        word = key if keys.dtype == "int32" else (key & _WORD - 1) - _WORD // 2
+        return where(real, word * _WORD + from_index(position), last)
+
+    def by_high_word(row: Shape, number: Index) -> Value:
+        item = low(*row, number)
+        return where(item < last, (keys(*row, indirect(item & _WORD - 1, length)) & -_WORD) + from_index(number), last)
+
+    if keys.dtype == "int32":
+        items = sort(by_low_word, first, count)
+        return b.compute(items.shape, "int64", lambda *i: items(*i) & _WORD - 1)
+    low = sort(by_low_word, ZERO, candidates)
+    high = sort(by_high_word, first, count)
+    return b.compute(
+        high.shape, "int64", lambda *i: low(*i[:-1], indirect(high(*i) & _WORD - 1, candidates)) & _WORD - 1
+    )
 
 
 def _counting_order(b: Builder, x: Tensor, low: int, high: int, descending: bool) -> Tensor:
@@ -118,29 +187,6 @@ def _counting_order(b: Builder, x: Tensor, low: int, high: int, descending: bool
     return order_by_rank(b, x, rank)
 
 
-def _merged(keys: Tensor, order: Tensor, precedes: Precedes, run: int, *index: Index) -> Value:
-    """One element of two merged runs. A binary search finds how many of those before it come from the first run.
-
-    This is the Merge Path algorithm, which CUB documents as `cub::MergePath`.
-    """
-    length, start = keys.shape[-1], index[-1] // (2 * run) * (2 * run)
-    middle, end = minimum(start + run, length), minimum(start + 2 * run, length)
-
-    def key(position: Value) -> Value:
-        return keys(*index[:-1], indirect(position, length))
-
-    def opposite(position: Value) -> Value:
-        return from_index(middle + index[-1]) - position
-
-    left, most = from_index(maximum(start, index[-1] - end + middle)), from_index(minimum(index[-1], middle))
-    for power in reversed(range(run.bit_length())):
-        trial = left + (1 << power)
-        left = where((trial <= most) & ~precedes(key(opposite(trial)), key(trial - 1)), trial, left)
-    right = opposite(left)
-    from_first = (left < from_index(middle)) & ((right >= from_index(end)) | ~precedes(key(right), key(left)))
-    return order(*index[:-1], indirect(where(from_first, left, right), length))
-
-
 def _results(b: Builder, x: Tensor, order: Tensor, dimension: int) -> tuple[Tensor, ...]:
     order = below(order, x.shape[-1])
     values = b.compute(order.shape, x.dtype, lambda *i: x(*i[:-1], indirect(order(*i), x.shape[-1])))
@@ -150,7 +196,7 @@ def _results(b: Builder, x: Tensor, order: Tensor, dimension: int) -> tuple[Tens
 @translates("sort.default", "sort.stable")
 def sort(b: Builder, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Tensor, ...]:
     x = along_last(x, dim)
-    return _results(b, x, sorting_order(b, x, falling if descending else rising), dim)
+    return _results(b, x, sorting_order(b, x, descending), dim)
 
 
 @translates("topk")
@@ -160,22 +206,25 @@ def top_k(b: Builder, x: Tensor, k: IndexLike, dim: int = -1, largest: bool = Tr
     is_short = x.shape[-1].bounds[1] <= _SHORT_ROW and dtypes.computed_as(x.dtype) == "float32"
     if count.constant and count.constant <= _MOST_IN_ONE_KERNEL and is_short:
         order = _first_of_short_rows(b, x, count.constant, largest)
-    elif count.constant and count.constant <= _FEW and x.shape[-1].bounds[1] > _RUN:
-        order = _first_few(b, x, count.constant, largest)
     else:
-        order = sorting_order(b, x, falling if largest else rising)
-    return _results(b, x, view(order, [*x.shape[:-1], count], order), dim)
+        order = sorting_order(b, x, largest, ZERO, count)
+    return _results(b, x, order, dim)
+
+
+@translates("kthvalue")
+def kth_value(b: Builder, x: Tensor, k: IndexLike, dim: int = -1, keep: bool = False) -> tuple[Tensor, ...]:
+    last = x.dimension(dim)
+    x = permuted(x, [*range(last), *range(last + 1, x.rank), last]) if x.rank else reshaped(x, [1])
+    b.require(inside(as_index(k) - 1, x.shape[-1]), f"kthvalue takes number {k} of fewer elements")
+    return _results(b, x, sorting_order(b, x, False, as_index(k) - 1, ONE), -1)
 
 
 def _first_of_short_rows(b: Builder, x: Tensor, count: int, largest: bool) -> Tensor:
     """A float and its position make one integer, so each pass is a plain maximum of those below the last one."""
-    last = _SHORT_ROW - 1
+    last, keys = _SHORT_ROW - 1, _keys(x, not largest)
 
     def packed(*index: Index) -> Value:
-        number = x(*index)
-        bits = reinterpret(apply("abs", number), "int32")
-        key = where(is_nan(number), dtypes.limits("int32")[1], where(number < 0, -bits, bits))
-        return cast(key if largest else -key, "int64") * _SHORT_ROW + from_index(last - index[-1])
+        return cast(keys(*index), "int64") * _SHORT_ROW + from_index(last - index[-1])
 
     def best_after(previous: Value | None, row: Shape) -> Value:
         def candidate(at: Index) -> Value:
@@ -192,44 +241,6 @@ def _first_of_short_rows(b: Builder, x: Tensor, count: int, largest: bool) -> Te
         return last - (chosen & last)
 
     return b.compute([*x.shape[:-1], count], "int64", element)
-
-
-def _first_few(b: Builder, x: Tensor, count: int, largest: bool) -> Tensor:
-    rows, length = x.shape[:-1], x.shape[-1]
-    worst = dtypes.limits(x.dtype)[not largest]
-    found: list[Tensor] = []
-
-    def is_left(*index: Index) -> Value:
-        left: Value = TRUE
-        for earlier in found:
-            left = left & apply("ne", earlier(*index[:-1]), from_index(index[-1]))
-        return left
-
-    def best_value(*row: Index) -> Value:
-        def candidate(at: Index) -> Value:
-            return where(is_left(*row, at) & (TRUE if largest else ~is_nan(x(*row, at))), x(*row, at), worst)
-
-        return b.reduce("max" if largest else "min", [length], candidate)
-
-    def best_position(best: Tensor, *row: Index) -> Value:
-        def candidate(at: Index) -> Value:
-            # Where the smallest are wanted, a NaN is taken only once nothing else is left.
-            nan = where(is_nan(x(*row, at)), from_index(at if largest else at + length), 2**62)
-            return where(is_left(*row, at), where(apply("eq", x(*row, at), best(*row)), from_index(at), nan), 2**62)
-
-        position = b.reduce("min", [length], candidate)
-        return where(position < from_index(length), position, position - from_index(length))
-
-    for _ in range(count):
-        found.append(b.compute(rows, "int64", partial(best_position, b.statistic(rows, x.dtype, best_value))))
-
-    def element(*index: Index) -> Value:
-        chosen = found[0](*index[:-1])
-        for number, position in enumerate(found[1:], 1):
-            chosen = where(non_negative(index[-1] - number), position(*index[:-1]), chosen)
-        return chosen
-
-    return b.compute([*rows, count], "int64", element)
 
 
 @translates("searchsorted")

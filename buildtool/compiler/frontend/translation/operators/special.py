@@ -1,4 +1,4 @@
-"""Special functions, from their series and integrals. They are rare in models, so all work in float64."""
+"""Special functions, from their series and integrals. Most are rare in models, and work in float64."""
 
 from __future__ import annotations
 
@@ -16,17 +16,23 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # th
 _SHIFT = 16  # how far a recurrence moves an argument before an asymptotic series takes over
 _FAR = 30  # where Bessel functions change from their integrals to their asymptotic series
 _ROOT_PI = math.sqrt(math.pi)
+# benchmarks/fit_polynomials.py derives these.
+_ERFINV_NEAR = [2.84925769e-08, 3.43753124e-07, -3.52837585e-06, -4.39702077e-06, 0.000218600476, -0.00125370691]
+_ERFINV_NEAR += [-0.00417770581, 0.246640726, 1.50140942]
+_ERFINV_FAR = [-0.000150352379, 7.59515549e-05, 0.0012789776, -0.003649815, 0.00577181345, -0.00762806113]
+_ERFINV_FAR += [0.00943403948, 1.00167433, 2.83297703]
 
 _abs, _cos, _erfc, _exp, _floor, _log, _sin, _sqrt = (
     partial(apply, op) for op in ("abs", "cos", "erfc", "exp", "floor", "log", "sin", "sqrt")
 )
 
 
-def special(*names: str) -> Callable[[Function], Function]:
+def special(*names: str, in_float64: bool = True) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         @translates(*names)
         def translation(b: Builder, *operands: Operand) -> Tensor:
-            return b.result(lambda *i: function(b, *(element_as(x, "float64", i) for x in operands)))
+            dtype = "float64" if in_float64 else b.dtype
+            return b.result(lambda *i: function(b, *(element_as(x, dtype, i) for x in operands)))
 
         return function
 
@@ -48,13 +54,13 @@ def _equal(x: Value, y: Value | float) -> Value:
     return apply("eq", x, y)
 
 
-@special("digamma")
+@special("digamma", in_float64=False)
 def digamma(b: Builder, x: Value) -> Value:
-    positive = where(x < 0, 1 - x, x)
-    far = positive + _SHIFT
+    positive, shift = where(x < 0, 1 - x, x), _SHIFT if x.dtype == "float64" else _SHIFT // 4
+    far = positive + shift
     series = _polynomial(1 / (far * far), [0, *(number / (2 * k) for k, number in enumerate(_BERNOULLI, 1))])
-    result = _log(far) - 0.5 / far - series - _sum(b, _SHIFT, lambda k: 1 / (positive + k))
-    reflected = result - math.pi / apply("tan", math.pi * (x - _floor(x)))
+    result = _log(far) - 0.5 / far - series - sum((1 / (positive + k) for k in range(1, shift)), 1 / positive)
+    reflected = result - math.pi / apply("tan", math.pi * (x - apply("rint", x)))
     return where(x < 0, where(_equal(x, _floor(x)), math.nan, reflected), where(_equal(x, 0), -1 / x, result))
 
 
@@ -106,8 +112,12 @@ def _inverse_erfc(b: Builder, tail: Value) -> Value:
     return where(_equal(tail, 0), math.inf, y)
 
 
-@special("erfinv")
+@special("erfinv", in_float64=False)
 def inverse_erf(b: Builder, x: Value) -> Value:
+    if x.dtype == "float32":  # in the variable of Mike Giles's "Approximating the erfinv function"
+        w = -_log((1 - x) * (1 + x))
+        ratio = where(w < 5, _polynomial(w - 2.5, _ERFINV_NEAR[::-1]), _polynomial(_sqrt(w) - 3, _ERFINV_FAR[::-1]))
+        return x * where(_equal(_abs(x), 1), math.inf, ratio)
     series = x * _polynomial(x * x * math.pi, [1, 1 / 12, 7 / 480]) * (_ROOT_PI / 2)
     return where(_abs(x) < 1e-3, series, apply("copysign", _inverse_erfc(b, 1 - _abs(x)), x))
 

@@ -5,8 +5,10 @@ Outputs that are a stride apart use the same taps, and form one phase.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +21,7 @@ from buildtool.compiler.ir.value import TRUE, Value, guarded, inside, where
 
 Steps = tuple[int, ...]
 
-_MOST_SEPARATE_PHASES = 8
+_MOST_SEPARATE_PHASES, _FEWEST_SEPARATE_OUTPUTS = 4, 64
 
 
 @translates("convolution")
@@ -29,12 +31,21 @@ def convolution(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *opt
         return convolve(b, x, weight, bias, stride, padding, dilation, groups)
     stride, padding, dilation = (per_dimension(values, weight.rank - 2) for values in (stride, padding, dilation))
     window = [extent.constant or 0 for extent in weight.shape[2:]]
-    if groups == 1 and set(dilation) == {1} and all(size >= step for size, step in zip(window, stride, strict=True)):
-        if math.prod(stride) <= _MOST_SEPARATE_PHASES and all(size.bounds[0] > 0 for size in b.shape[1:]):
-            return _phase_by_phase(b, x, weight, bias, stride, padding)
-        if not any(size % step for size, step in zip(window, stride, strict=True)):
-            return _phases_as_channels(b, x, weight, bias, stride, padding)
-    return _over_inserted_zeros(b, x, weight, bias, stride, padding, dilation, groups)
+    if set(dilation) != {1} or not all(window):
+        return _over_inserted_zeros(b, x, weight, bias, stride, padding, dilation, groups)
+    weight = _by_output(weight, groups)
+    # Separate phases need no copy to interleave them, but a few outputs would leave each one's GEMM mostly padding.
+    is_apart = math.prod(stride) <= _MOST_SEPARATE_PHASES and b.shape[1].bounds[1] >= _FEWEST_SEPARATE_OUTPUTS
+    if is_apart and all(map(operator.ge, window, stride)) and all(size.bounds[0] > 0 for size in b.shape[1:]):
+        return _phase_by_phase(b, x, weight, bias, stride, padding, groups)
+    return _phases_as_channels(b, x, weight, bias, stride, padding, groups)
+
+
+def _by_output(weight: Tensor, groups: int) -> Tensor:
+    """As an ordinary convolution's: [outputs, inputs of a group, ...]."""
+    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
+    shape = [outputs * groups, inputs, *weight.shape[2:]]
+    return view(weight, shape, lambda n, c, *at: weight(n // outputs * inputs + c, n % outputs, *at))
 
 
 def _taps_of(first: Sequence[Any], stride: Steps, counts: Sequence[Index], at: Sequence[Index]) -> Any:
@@ -43,19 +54,19 @@ def _taps_of(first: Sequence[Any], stride: Steps, counts: Sequence[Index], at: S
 
 
 def _phase_by_phase(
-    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Steps, padding: Steps
+    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Steps, padding: Steps, groups: int
 ) -> Tensor:
-    (inputs, outputs, *window), ones = weight.shape, (1,) * len(stride)
+    (outputs, inputs, *window), ones = weight.shape, (1,) * len(stride)
 
     def phase(starts: Steps) -> Tensor:
         shifts, first = zip(*(divmod(at + p, s) for at, p, s in zip(starts, padding, stride, strict=True)), strict=True)
         taps = [ceil_divide(n - at, s) for n, at, s in zip(window, first, stride, strict=True)]
         kernel = view(
-            weight, [outputs, inputs, *taps], lambda n, c, *at: weight(c, n, *_taps_of(first, stride, taps, at))
+            weight, [outputs, inputs, *taps], lambda n, c, *at: weight(n, c, *_taps_of(first, stride, taps, at))
         )
         before = tuple(count.bounds[1] - 1 - shift for count, shift in zip(taps, shifts, strict=True))
         sizes = [ceil_divide(n - at, s) for n, at, s in zip(b.shape[2:], starts, stride, strict=True)]
-        operation = Convolution(x.formula, kernel.formula, bias.formula if bias else None, ones, before, ones, 1)
+        operation = Convolution(x.formula, kernel.formula, bias.formula if bias else None, ones, before, ones, groups)
         return b.add(operation, [*b.shape[:2], *sizes], b.dtype)
 
     phases = {starts: phase(starts) for starts in itertools.product(*map(range, stride))}
@@ -71,25 +82,32 @@ def _phase_by_phase(
 
 
 def _phases_as_channels(
-    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Steps, padding: Steps
+    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Steps, padding: Steps, groups: int
 ) -> Tensor:
-    inputs, outputs, *window = weight.shape
-    phases, taps = (*map(as_index, stride), outputs), [n // s for n, s in zip(window, stride, strict=True)]
+    outputs, inputs, *window = weight.shape
+    width = outputs // groups
+    phases = as_index(groups), *map(as_index, stride), width
+    taps = [ceil_divide(n, s) for n, s in zip(window, stride, strict=True)]
 
     def of_phase(column: Index, channel: Index, *at: Index) -> Value:
-        *first, output = unflatten(column, phases)
-        return weight(channel, output, *_taps_of(first, stride, taps, at))
+        group, *first, output = unflatten(column, phases)
+        source = list(_taps_of(first, stride, taps, at))
+        real = functools.reduce(operator.and_, map(inside, source, window))
+        return where(real, guarded(weight(group * width + output, channel, *source), real), 0)
+
+    def output_of(column: Index) -> Index:
+        return column // product(phases[1:]) * width + column % width
 
     kernel = view(weight, [product(phases), inputs, *taps], of_phase)
-    biases = view(bias, [product(phases)], lambda column: bias(column % outputs)).formula if bias else None
+    biases = view(bias, [product(phases)], lambda column: bias(output_of(column))).formula if bias else None
     ones, before = (1,) * len(stride), tuple(count.bounds[1] - 1 for count in taps)
     sizes = [ceil_divide(n + p, s) for n, p, s in zip(b.shape[2:], padding, stride, strict=True)]
-    operation = Convolution(x.formula, kernel.formula, biases, ones, before, ones, 1)
+    operation = Convolution(x.formula, kernel.formula, biases, ones, before, ones, groups)
     folded = b.add(operation, [x.shape[0], product(phases), *sizes], b.dtype)
 
     def element(sample: Index, output: Index, *at: Index) -> Value:
         moved = [(position + p, s) for position, p, s in zip(at, padding, stride, strict=True)]
-        column = flatten([*(position % s for position, s in moved), output], dense_strides(phases))
+        column = flatten([output // width, *(at % s for at, s in moved), output % width], dense_strides(phases))
         return folded(sample, column, *(position // s for position, s in moved))
 
     return view(folded, b.shape, element)
@@ -98,7 +116,7 @@ def _phases_as_channels(
 def _over_inserted_zeros(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """The flipped kernel, over the input with zeros between its elements."""
     stride, padding, dilation, groups = options
-    spatial, window, inputs, outputs = weight.rank - 2, weight.shape[2:], weight.shape[0] // groups, weight.shape[1]
+    spatial, window, weight = weight.rank - 2, weight.shape[2:], _by_output(weight, groups)
     reach = [(extent - 1) * spread for extent, spread in zip(window, dilation, strict=True)]
 
     def spread_out(sample: Index, channel: Index, *at: Index) -> Value:
@@ -111,8 +129,8 @@ def _over_inserted_zeros(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | N
 
     def flipped(output: Index, channel: Index, *at: Index) -> Value:
         mirrored = (extent - 1 - position for extent, position in zip(window, at, strict=True))
-        return weight(output // outputs * inputs + channel, output % outputs, *mirrored)
+        return weight(output, channel, *mirrored)
 
     wide = b.compute([*x.shape[:2], *(b.shape[2 + d] + reach[d] for d in range(spatial))], x.dtype, spread_out)
-    kernel = view(weight, [b.shape[1], inputs, *window], flipped)
+    kernel = view(weight, weight.shape, flipped)
     return convolve(b, wide, kernel, bias, (1,), (0,), dilation, groups)

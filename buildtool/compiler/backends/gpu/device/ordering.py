@@ -1,0 +1,99 @@
+# mypy: ignore-errors
+"""Sorts and scans. Their tensors are dense."""
+
+import triton
+import triton.language as tl
+
+from buildtool.compiler.backends.gpu.device import triton_library as bt
+
+LAST = tl.constexpr(2**63 - 1)
+PROBES = tl.constexpr(256)
+
+
+@triton.jit
+def sort_tiles(block, items, runs, rows, length, HEIGHT: tl.constexpr, TILE: tl.constexpr):
+    """A bitonic sort of each tile of a row."""
+    tiles = (length + TILE - 1) // TILE
+    row = (block // tiles).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    at = block % tiles * TILE + tl.arange(0, TILE)[None, :]
+    real = (row < rows) & (at < length)
+    tl.store(runs + row * length + at, bt.sort(tl.load(items + row * length + at, real, LAST)), real)
+
+
+@triton.jit
+def merge_runs(block, runs, merged, length, RUN: tl.constexpr, TILE: tl.constexpr):
+    """One tile of two merged runs. Merge Path, with many probes at once, finds where it starts in each of them."""
+    tiles = (length + TILE - 1) // TILE
+    first = block % tiles * TILE
+    start, row = first // RUN // 2 * 2 * RUN, (block // tiles).to(tl.int64) * length
+    left, before = runs + row + start, first - start
+    lefts, rights = tl.minimum(length - start, RUN), tl.maximum(tl.minimum(length - start - RUN, RUN), 0)
+    low, high = tl.maximum(before - rights, 0), tl.minimum(before, lefts)
+    while low < high:
+        step = (high - low + PROBES - 1) // PROBES
+        probes = low + tl.arange(0, PROBES) * step
+        mine, theirs = tl.load(left + probes, probes < high), tl.load(left + RUN + before - 1 - probes, probes < high)
+        passed = tl.sum(((probes < high) & (mine <= theirs)).to(tl.int32), 0)
+        low, high = tl.maximum(low + (passed - 1) * step + 1, low), tl.minimum(low + passed * step, high)
+    at = tl.arange(0, TILE)
+    backwards = before - low + TILE - 1 - at
+    rising, falling = (
+        tl.load(left + low + at, low + at < lefts, LAST),
+        tl.load(left + RUN + backwards, backwards < rights, LAST),
+    )
+    tl.store(merged + row + first + at, bt.bitonic_merge(tl.minimum(rising, falling)), first + at < length)
+
+
+@triton.jit
+def _log_add(a, b):
+    larger = bt.maximum(a, b)
+    return tl.where(tl.abs(larger) == float("inf"), larger, larger + bt.libdevice.log1p(tl.exp(-tl.abs(a - b))))
+
+
+@triton.jit
+def _combined(a, b, OP: tl.constexpr):
+    if OP == "add":
+        return a + b
+    elif OP == "mul":
+        return a * b
+    elif OP == "max":
+        return bt.maximum(a, b)
+    elif OP == "min":
+        return bt.minimum(a, b)
+    else:
+        return _log_add(a, b)
+
+
+@triton.jit
+def _scanned(x, OP: tl.constexpr):
+    if OP == "add":
+        return tl.cumsum(x, 1).to(x.dtype)
+    elif OP == "mul":
+        return tl.cumprod(x, 1)
+    elif OP == "max":
+        return tl.associative_scan(x, 1, bt.maximum)
+    elif OP == "min":
+        return tl.associative_scan(x, 1, bt.minimum)
+    else:
+        return tl.associative_scan(x, 1, _log_add)
+
+
+@triton.jit
+def scan_tiles(block, x, y, earlier, lines, length, inner, OP: tl.constexpr, SHAPE: tl.constexpr, STAGE: tl.constexpr):
+    """Along the middle of [outer, length, inner]. With several tiles to a line, the stage "totals" leaves each one's
+    last result in `y` [lines, tiles], and the stage "carry" starts from the scan of those in `earlier`.
+    """
+    HEIGHT: tl.constexpr = SHAPE[0]
+    TILE: tl.constexpr = SHAPE[1]
+    tiles = (length + TILE - 1) // TILE
+    line, tile = (block // tiles).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None], block % tiles
+    at = tile.to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    places, real = line // inner * length * inner + line % inner + at * inner, (line < lines) & (at < length)
+    results = _scanned(tl.load(x + places, real, 0), OP)
+    if STAGE == "totals":
+        tl.store(y + line * tiles + at // TILE, results, real & ((at % TILE == TILE - 1) | (at == length - 1)))
+    else:
+        if STAGE == "carry":
+            carried = tl.load(earlier + line * tiles + tile - 1, (line < lines) & (tile > 0), 0)
+            results = tl.where(tile > 0, _combined(tl.broadcast_to(carried, results.shape), results, OP), results)
+        tl.store(y + places, results, real)

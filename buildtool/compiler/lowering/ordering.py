@@ -1,0 +1,185 @@
+"""Sorts and scans, as calls of hand-written routines: C on a CPU or for `prepare`, and Triton on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Node, Scan, Sort
+from buildtool.compiler.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    IndexLike,
+    as_index,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    minimum,
+    product,
+)
+from buildtool.compiler.ir.kernel import Routine, Store, UserKernel, result_slot
+from buildtool.compiler.ir.loop_program import LoopNest, contents
+from buildtool.compiler.ir.program import Buffer
+from buildtool.compiler.ir.value import TRUE, Formula, Load, Reduce, axes_of, guarded, non_negative, reduce, where
+from buildtool.compiler.lowering.context import Context
+
+_TRITON = Path(__file__).parents[1] / "backends" / "gpu" / "device" / "ordering.py"
+_MOST_TASKS = 64  # of a CPU's sort, each with a workspace
+_BLOCK, _SORTED_TILE, _SCANNED_TILE = 1024, 2048, 4096  # elements: the fewest for a block, and the most
+_NEIGHBOURS = 32  # lines that a block scans together, where they lie side by side in memory
+
+
+def lower_sort(context: Context, node: Node, sort: Sort) -> None:
+    (*leading, length), count = sort.items.shape, node.shape[-1]
+    items, rows = _dense(context, node, sort.items, range(len(node.shape))), product(leading)
+    if _calls_c(context, node):
+        tasks, first, width = minimum(rows, _MOST_TASKS), ZERO, count
+        result = _scratch(context, node, "sorted", rows * count + tasks * 2 * length)
+        _call(context, node, "sort", items, result, (ZERO, rows * count), (rows, length, sort.first, count, tasks))
+    else:
+        result, first, width = _merge_sort(context, node, items, rows, length), sort.first, length
+    *row, column = axes = axes_of(node.shape)
+    context.compute(
+        node, Formula(axes, contents(result)(flatten(row, dense_strides(leading)) * width + first + column))
+    )
+
+
+def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length: Index) -> Buffer:
+    run = tile = min(_power_of_two(length), _SORTED_TILE)
+    height, tiles = max(_BLOCK // tile, 1), ceil_divide(length, tile)
+    runs, warps = _scratch(context, node, f"runs of {run}", rows * length), height * tile // 256
+    _launch(
+        context,
+        node,
+        "sort_tiles",
+        (items, runs),
+        ceil_divide(rows, height) * tiles,
+        (rows, length),
+        (height, tile),
+        warps,
+    )
+    while run < length.bounds[1]:
+        merged = _scratch(context, node, f"runs of {2 * run}", rows * length)
+        _launch(context, node, "merge_runs", (runs, merged), rows * tiles, (length,), (run, tile), warps)
+        runs, run = merged, 2 * run
+    return runs
+
+
+def lower_scan(context: Context, node: Node, scan: Scan) -> None:
+    x, (*rows, at) = scan.x, scan.x.axes
+    if scan.op != "logaddexp" and context.rules.sums_each_prefix(product(x.shape), at.extent):
+        step = Axis("r", at.extent)
+        counted, neutral = non_negative(at.index - step), Reduce(scan.op, (), x.value).neutral
+        context.compute(
+            node, Formula(x.axes, reduce(scan.op, [step], where(counted, guarded(x(*rows, step), counted), neutral)))
+        )
+        return
+    order = list(context.program.order_like_inputs(x.axes, x.value) or range(len(x.axes)))
+    outer, inner = (product(x.shape[d] for d in part) for part in _split(order, len(rows)))
+    source, result = _dense(context, node, x, order), context.allocate(node, order)
+    context.program.pinned.add(result.name)
+    if _calls_c(context, node):
+        _call(context, node, f"scan_{scan.op}_{node.dtype}", source, result, (ZERO,), (outer, at.extent, inner))
+    else:
+        _scan_by_tiles(context, node, scan.op, source, result, (outer * inner, at.extent, inner))
+
+
+def _split(order: list[int], dimension: int) -> tuple[list[int], list[int]]:
+    return order[: order.index(dimension)], order[order.index(dimension) + 1 :]
+
+
+def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer, y: Buffer, sizes: Sequence[Index]) -> None:
+    """Reduce, then scan: unlike a single pass with look-back, it gives the same bits each time."""
+    lines, length, inner = sizes
+    neighbours = min(_power_of_two(inner), _NEIGHBOURS)
+    tile = min(_power_of_two(length), _SCANNED_TILE // neighbours)
+    height, tiles = max(_BLOCK // tile, neighbours), ceil_divide(length, tile)
+
+    def launch(stage: str, result: Buffer, earlier: Buffer) -> None:
+        blocks, constants = ceil_divide(lines, height) * tiles, (op, (height, tile), stage)
+        _launch(
+            context,
+            node,
+            "scan_tiles",
+            (x, result, earlier),
+            blocks,
+            sizes,
+            constants,
+            4 if height * tile < 4096 else 8,
+        )
+
+    if tiles.bounds[1] <= 1:
+        launch("whole", y, x)
+        return
+    totals, earlier = (_scratch(context, node, f"{y.name} {name}", lines * tiles) for name in ("totals", "earlier"))
+    launch("totals", totals, x)
+    _scan_by_tiles(context, node, op, totals, earlier, (lines, tiles, ONE))
+    launch("carry", y, earlier)
+
+
+def _power_of_two(size: Index) -> int:
+    return 1 << (max(size.bounds[1], 1) - 1).bit_length()
+
+
+def _calls_c(context: Context, node: Node) -> bool:
+    return context.rules.calls_c or (node.name in context.constant and context.options.folding != "off")
+
+
+def _dense(context: Context, node: Node, x: Formula, order: Sequence[int]) -> Buffer:
+    """A buffer that starts with `x` in this layout, and that no pass will lay out anew."""
+    program, element = context.program, x.value
+    if not (
+        isinstance(element, Load)
+        and element.guard is TRUE
+        and element.buffer not in context.constant
+        and program.buffers[element.buffer].role in ("input", "scratch")
+        and program.buffers[element.buffer].dtype == node.dtype
+        and program.offset(element) is flatten(x.axes, dense_strides(x.shape, order))
+    ):
+        x = context.stage(x, node.dtype, order, node.origin)
+    program.pinned |= x.buffers_read
+    return program.buffers[min(x.buffers_read)]
+
+
+def _scratch(context: Context, node: Node, name: str, elements: Index) -> Buffer:
+    buffer = context.program.allocate(f"{node.name} {name}", node.dtype, (elements,))
+    if node.name in context.constant:
+        context.constant.add(buffer.name)
+    return buffer
+
+
+def _whole(buffer: Buffer) -> Load:
+    return Load(buffer.name, dtypes.computed_as(buffer.dtype), (ZERO,) * len(buffer.shape), TRUE)
+
+
+def _written(buffer: Buffer, start: Index = ZERO) -> Store:
+    return Store(buffer.name, (*_whole(buffer).index[1:], start), result_slot(), TRUE, "set")
+
+
+def _call(
+    context: Context, node: Node, name: str, x: Buffer, y: Buffer, starts: Sequence[Index], sizes: Sequence[Index]
+) -> None:
+    body = Routine(name, (_whole(x),), tuple(sizes), tuple(_written(y, start) for start in starts))
+    context.program.nests.append(LoopNest(body, (node.origin,)))
+
+
+def _launch(
+    context: Context,
+    node: Node,
+    name: str,
+    buffers: Sequence[Buffer],
+    blocks: Index,
+    sizes: Sequence[IndexLike],
+    constants: Sequence[object],
+    warps: int,
+) -> None:
+    """The second buffer is the one that it writes."""
+    arguments = [f"tensors[{number}]" for number in range(len(buffers))]
+    arguments += [str(as_index(size).constant or f"sizes[{number}]") for number, size in enumerate(sizes, 3)]
+    call = f"{name}(block, {', '.join([*arguments, *map(repr, constants)])})"
+    tensors, grid = tuple(map(_whole, buffers)), (blocks, ONE, ONE, *map(as_index, sizes))
+    body = UserKernel(call, _TRITON.read_text(), tensors, grid, warps, 1, (_written(buffers[1]),))
+    context.program.nests.append(LoopNest(body, (node.origin,)))
