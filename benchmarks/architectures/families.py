@@ -11,6 +11,7 @@ import argparse
 import fnmatch
 import importlib.util
 import inspect
+import io
 import math
 import multiprocessing
 import signal
@@ -195,6 +196,7 @@ def outcome(options, name):
         raise TimeoutError(f"over {MOST_SECONDS} s")
 
     warnings.simplefilter("ignore")
+    sys.stderr = io.StringIO()  # torch prints each graph that it fails to export
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -225,13 +227,16 @@ def main():
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--shard", default="1/1", metavar="K/N", help="only every Nth family, from the Kth")
+    parser.add_argument("--after", type=Path, metavar="LOG", help="leave out those that match in an earlier output")
     parser.add_argument("--jobs", type=int, default=1)
     options, counts = parser.parse_args(), Counter()
     shard, shards = map(int, options.shard.split("/"))
     names = [name for name in families() if any(fnmatch.fnmatch(name, each) for each in options.patterns)]
+    done = options.after.read_text() if options.after else ""
+    names = [name for name in names[shard - 1 :: shards] if f"{name}: matches" not in done]
     importlib.import_module("torch._dynamo")  # once, and not in each child
     with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
-        for name, result, note in pool.imap_unordered(partial(outcome, options), names[shard - 1 :: shards]):
+        for name, result, note in pool.imap_unordered(partial(outcome, options), names):
             counts[result] += 1
             print(f"{name}: {result}: {' '.join(note.split())[:600]}", flush=True)
     print(", ".join(f"{count} {result}" for result, count in counts.most_common()))

@@ -19,12 +19,24 @@ class Integers:
 class Row(nn.Module):
     """An input is the shape of a normal float32 tensor, or `Integers`."""
 
-    def __init__(self, function, *inputs, is_random=False):
+    def __init__(self, function, *inputs, is_random=False, has_gradients=False):
         super().__init__()
         self.function, self.inputs, self.is_random = function, dict(zip("xyz", inputs, strict=False)), is_random
+        self.wrt = [name for name, x in self.inputs.items() if has_gradients and not isinstance(x, Integers)]
+        if has_gradients:
+            with torch.device("meta"):
+                self.inputs["cotangent"] = list(function(*self.tensors().values()).shape)
 
-    def forward(self, x, y=None, z=None):
-        return self.function(*(each for each in (x, y, z) if each is not None))
+    def forward(self, x, y=None, z=None, cotangent=None):
+        result = self.function(*(each for each in (x, y, z) if each is not None))
+        return result if cotangent is None else (result * cotangent).sum()
+
+    def eager(self, cotangent=None, **tensors):
+        """The results, or the gradients. Eager is spared the loss, which the library needs."""
+        with torch.set_grad_enabled(bool(self.wrt)):
+            leaves = {name: tensors[name].detach().requires_grad_() for name in self.wrt}
+            result = self(**tensors | leaves)
+            return torch.autograd.grad(result, [*leaves.values()], cotangent) if leaves else result
 
     def tensors(self):
         return {
@@ -33,15 +45,8 @@ class Row(nn.Module):
         }
 
 
-def gradients(function, *inputs):
-    with torch.enable_grad():
-        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
-        result = function(*inputs)
-        return torch.autograd.grad(result, [x for x in inputs if x.requires_grad], result.detach().tanh())
-
-
 def both(name, function, *inputs):
-    return {name: Row(function, *inputs), f"{name}.backward": Row(partial(gradients, function), *inputs)}
+    return {name: Row(function, *inputs), f"{name}.backward": Row(function, *inputs, has_gradients=True)}
 
 
 def label(shape):
@@ -49,8 +54,8 @@ def label(shape):
 
 
 def each(name, function, *shapes, backward=False):
-    rows = (both(f"{name}-{label(shape)}", function, shape) for shape in shapes)
-    return {key: row for pair in rows for key, row in list(pair.items())[: 1 + backward]}
+    make = both if backward else lambda name, *rest: {name: Row(*rest)}
+    return {key: row for shape in shapes for key, row in make(f"{name}-{label(shape)}", function, shape).items()}
 
 
 def boxes(x, size):
@@ -108,7 +113,7 @@ POINTWISE = {
     "integers": Row(lambda x, y: x * 3 + y // 7, Integers(FLAT, 999), Integers(FLAT, 999)),
     "integers-divided": Row(lambda x, y: x % (y + 1), Integers(FLAT, 999), Integers(FLAT, 999)),
     "to-integers": Row(lambda x: (x * 99).long(), FLAT),
-    "bytes-to-floats": Row(lambda x: x.permute(2, 0, 1) / 255, Integers([720, 1280, 3], 256, torch.uint8)),
+    "bytes-to-floats": Row(lambda x: x.permute(2, 0, 1).contiguous() / 255, Integers([720, 1280, 3], 256, torch.uint8)),
     "bytes-added": Row(lambda x: x + 1, Integers(FLAT, 256, torch.uint8)),
     "doubles": Row(lambda x: x.double().exp().float(), FLAT),
 }
@@ -145,7 +150,7 @@ REDUCTIONS = {
     "softmax-channels": Row(lambda x: x.softmax(1), [1, 21, 256, 256]),
     "log_softmax": Row(lambda x: x.log_softmax(-1), LONG),
     **both("cross_entropy", F.cross_entropy, [128, 32_000], Integers([128], 32_000)),
-    **both("layer_norm", lambda x, y: F.layer_norm(x, y.shape, y, y), [4096, 768], [768]),
+    **both("layer_norm", lambda x, y, z: F.layer_norm(x, y.shape, y, z), [4096, 768], [768], [768]),
     **each("layer_norm", lambda x: F.layer_norm(x, x.shape[1:]), LONG, SHORT),
     **both("group_norm", lambda x, y: F.group_norm(x, 32, y, y), IMAGES, [64]),
     **both("batch_norm", lambda x, y: F.batch_norm(x, None, None, y, y, True), IMAGES, [64]),
@@ -168,7 +173,6 @@ ORDERS = {
     **each("median", lambda x: x.median(-1)[0], LONG, SQUARE, [100_000, 9]),
     "median-of-all": Row(torch.median, SQUARE),
     "kthvalue": Row(lambda x: x.kthvalue(300)[0], SQUARE),
-    "quantile": Row(lambda x: x.quantile(0.9, -1), LONG),
     "unique": Row(lambda x: x.unique(return_counts=True), Integers([200_000], 50_000)),
     "searchsorted": Row(lambda x, y: torch.searchsorted(y.abs().cumsum(0) / 999, x), [500_000], [1000]),
     "histc": Row(lambda x: x.histc(100, -3, 3), FLAT),

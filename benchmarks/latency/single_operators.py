@@ -40,13 +40,17 @@ def build(options, name):
         for key, x in ROWS[name].inputs.items()
     }
     try:
-        compile_module(ROWS[name], options.folder / name, inputs, target=options.device, timed=options.tuned)
+        gradients = {"outputs": ["loss"], "loss": "loss", "wrt": ROWS[name].wrt} if ROWS[name].wrt else {}
+        compile_module(
+            ROWS[name], options.folder / name, inputs, target=options.device, timed=options.tuned, **gradients
+        )
     except Exception as error:
         print(f"{name} failed to build: {error!r:.400}", flush=True)
 
 
 def error_of(found, expected):
     """Among floats. Positions may differ where values tie."""
+    found = {name: value for name, value in found.items() if name != "loss"}
     pairs = zip(map(torch.as_tensor, found.values()), _pytree.tree_leaves(expected), strict=True)
     pairs = [(a.to(b.device, torch.float64), b.double()) for a, b in pairs if b.is_floating_point() or len(found) == 1]
     return max((float((a - b).norm() / b.norm().clamp_min(1e-30)) for a, b in pairs), default=0)
@@ -56,6 +60,11 @@ def as_graph(call):
     """Neither side can be captured where the host waits for a size."""
     stream = torch.cuda.current_stream()
     with contextlib.suppress(Exception):
+        torch.cuda.set_sync_debug_mode("error")  # a failed capture would leave cuSOLVER unusable
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         return replayed(call)
     torch.cuda.set_stream(stream)
     return call
@@ -67,7 +76,7 @@ def compare(options, name):
     row = ROWS[name].to(options.device)
     tensors = {key: x.to(options.device) for key, x in row.tensors().items()}
     model = open_model(options.folder / name / "library.so", options.folder / name / "archive.safetensors", "test")
-    calls = {"ours": partial(model.context(), **tensors), "eager": partial(row, **tensors)}
+    calls = {"ours": partial(model.context(), **tensors), "eager": partial(row.eager, **tensors)}
     if name == "resize-bytes" and options.device == "cuda":  # which eager has only for floats there
         calls["eager"] = lambda: row(tensors["x"].float()).round().byte()
     error = 0 if row.is_random else error_of(calls["ours"](), calls["eager"]())

@@ -23,6 +23,7 @@ from buildtool.compiler.lowering import lower_function
 from buildtool.compiler.lowering.rules import rules_for
 from buildtool.compiler.lowering.sampling import add_sampling
 from buildtool.compiler.options import BuildEnvironment, LowerOptions, TuneOptions
+from buildtool.compiler.passes.devices import for_device
 from buildtool.compiler.passes.grids import calibrated_layers, fix_input_scales, keep_quantised
 from buildtool.compiler.passes.precision import assign_precision, idle_quantisation
 from buildtool.compiler.passes.specialise import specialised
@@ -56,6 +57,7 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
     rules, after = rules_for(options.target), Dump(dump)
     for function in graph.functions:
         after("export", function)
+    graph = replace(graph, functions=tuple(for_device(x, "cpu" if rules.calls_c else "gpu") for x in graph.functions))
     graph = _with_small_weights(graph, options.precision)
     functions = (fix_input_scales(graph) if options.precision.calibrated else graph).functions
     if graph.generation and rules.has_costly_launches:

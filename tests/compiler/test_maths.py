@@ -1,5 +1,6 @@
 """The hand-written approximations and conversions, against float64."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -35,6 +36,35 @@ def test_functions_are_good_to_a_few_units_in_the_last_place(target):
         assert (close | (mine == exact.float()) | (mine.isnan() & exact.isnan())).all(), x[~close]
     exact = x.double() * torch.special.ndtr(x.double())
     torch.testing.assert_close(gelu.double(), exact, rtol=2.0**-22, atol=1e-7, equal_nan=True)
+
+
+class Libm(torch.nn.Module):
+    UNARY = "log log2 log10 log1p exp2 expm1 sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma erfinv"
+    NAMES = (*UNARY.split(), "floor", "ceil", "trunc", "pow", "atan2", "fmod", "hypot")
+
+    def forward(self, x, y):
+        return [
+            getattr(torch, name)(*(x, y)[: 1 if at < len(self.NAMES) - 4 else 2]) for at, name in enumerate(self.NAMES)
+        ]
+
+
+@pytest.mark.parametrize("target", TARGETS[:3])
+def test_a_cpu_s_other_functions_are_as_good_at_every_magnitude(target):
+    generator = torch.Generator().manual_seed(0)
+    special = torch.tensor([*SPECIAL, 1, -1, 2, -2, 3, -3, 0.5, 1e-42, 89.3, 10, 1000, 2.0**24, 1 - 2.0**-24])
+    bits = torch.randint(-(2**31), 2**31, (2, 5000), generator=generator).int().view(torch.float32)
+    usual = torch.randn(2, 20_000, generator=generator) * torch.logspace(-1, 2, 20_000)
+    turns = (torch.arange(0, 700_000, 347) * torch.pi / 2).float().expand(2, -1)
+    x, y = torch.cat([torch.cartesian_prod(special, special).T, bits, usual, turns], 1).contiguous()
+    with compiled(capture(Libm(), [x, y]), runnable(target)) as library:
+        found = library(x, y)
+    for name, mine, exact in zip(Libm.NAMES, found, Libm()(x.double(), y.double()), strict=True):
+        if name == "fmod":  # eager's vectors give NaN where the quotient overflows
+            exact = torch.from_numpy(np.fmod(x.numpy(), y.numpy())).double()
+        close = (mine - exact).abs() <= 4 * 2.0**-23 * exact.abs() + 3e-45 + 2e-7 * (name == "lgamma") * (x < 0)
+        same = (mine == exact.float()) & (mine.signbit() == exact.signbit())
+        right = torch.where((exact == 0) | exact.float().isinf(), same, close) | (mine.isnan() & exact.isnan())
+        assert right.all(), (name, x[~right], y[~right], mine[~right], exact[~right])
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,5 +1,7 @@
 """What PyTorch's small, fixed-size samples do not reach: long and dynamic axes, whole layers, and refusals."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,10 +131,8 @@ def test_a_transposed_convolution_multiplies_no_inserted_zeros(target, window, s
     calls = [[randn(2, 16, height, 4)] for height in (5, 2, 9)]
     library = check(layer, *calls, target=target, dynamic=[{2: "height"}], dims={"height": (2, 9)})
     bodies = [each.kernel.body for each in library.program.entries[0].launches if hasattr(each.kernel.body, "tap")]
-    assert (
-        sum((body.tap.extent * body.column.extent * body.depth.extent).constant for body in bodies)
-        == layer.weight.numel()
-    )
+    taps = math.prod(math.ceil(size / step) * step for size, step in zip(layer.kernel_size, layer.stride, strict=True))
+    assert sum((body.tap.extent * body.column.extent * body.depth.extent).constant for body in bodies) == 16 * 5 * taps
 
 
 def test_a_transposed_convolution_that_crops_its_input():

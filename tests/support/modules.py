@@ -40,23 +40,23 @@ def _quiet(*_):
     pass
 
 
-def request_for(inputs, dims=None, outputs=None, loss=None, rewrites=(), generate=None):
+def request_for(inputs, dims=None, outputs=None, loss=None, rewrites=(), generate=None, wrt=("parameters",)):
     """`inputs` maps a name to (dtype, shape) or (dtype, shape, range); `dims`, a name to max or (min, max[, step])."""
     tensors = tuple(TensorInput(name, spec[0], tuple(map(parse_extent, spec[1]))) for name, spec in inputs.items())
     ranges = {name: tuple(spec[2]) for name, spec in inputs.items() if len(spec) > 2}
     return ExportRequest(
         ModelSource("python", "test", Path()),
         tuple(Dim(name, *((1, size) if isinstance(size, int) else size)) for name, size in (dims or {}).items()),
-        (EntryRequest("forward", "forward", tensors, {}, ranges, outputs and tuple(outputs), loss),)
+        (EntryRequest("forward", "forward", tensors, {}, ranges, outputs and tuple(outputs), loss, wrt=tuple(wrt)),)
         * bool(inputs or not generate),
         rewrites=tuple(map(Rewrite, rewrites)),
         generate=generate,
     )
 
 
-def export_module(module, folder, inputs, dims=None, outputs=None, train=False, loss=None, rewrites=(), generate=None):
+def export_module(module, folder, inputs, dims=None, outputs=None, train=False, loss=None, **options):
     """Writes the export stage's files into `folder`, and returns the request that they answer."""
-    request = request_for(inputs, dims, outputs, loss, rewrites, generate)
+    request = request_for(inputs, dims, outputs, loss, **options)
     folder.mkdir(parents=True, exist_ok=True)
     export_model(module.train(train) if loss else module.train(train).requires_grad_(False), request, folder, _quiet)
     return request

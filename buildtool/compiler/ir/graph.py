@@ -22,6 +22,7 @@ Combine = Literal["set", "add", "max"]  # how a store meets what is there; `max`
 AttentionVariant = Literal["plain", "zeros", "statistics"]
 FloatPrecision = Literal["fp32", "tf32", "bf16", "fp16", "amp"]
 Quantisation = Literal["", "int8", "fp8"]
+Device = Literal["cpu", "gpu"]
 SourceRole = Literal["input", "parameter", "constant", "state"]
 
 
@@ -33,6 +34,7 @@ class Origin:
     module: str = ""
     source: str = ""  # file name and line
     widened: tuple[str, ...] = ()  # the model computes this in fp32 even when it is cast to these precisions
+    device: Device | None = None  # the only kind for which it is built
 
 
 class Operation(Term):
@@ -206,6 +208,23 @@ class Scan(Operation):
 
     op: ReduceOp | Literal["logaddexp"]
     x: Formula
+
+
+@dataclass(frozen=True, eq=False)
+class CallRoutine(Operation):
+    """A function in a CPU's `routines.h`, of dense tensors that all have the node's dtype."""
+
+    name: str
+    tensors: tuple[Formula, ...]
+    sizes: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class ByDevice(Operation):
+    """One tensor, made in two ways, since a graph serves every target. Each way's nodes name their device."""
+
+    cpu: Formula
+    gpu: Formula
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,11 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
         _lower_as_loop(context, node, convolution)
         return
     context.allocate(node, channels_last(node))
-    few = convolution.groups == 1 and inputs.bounds[1] < _FEW_CHANNELS and not product([inputs, *window]).symbols
+    few = (
+        convolution.groups == 1
+        and inputs.bounds[1] < _FEW_CHANNELS + context.rules.packs_panels
+        and not product([inputs, *window]).symbols
+    )
     if scheme := winograd_scheme(context, node, convolution):
         lower_by_winograd(context, node, convolution, scheme)
     elif not few or set(convolution.dilation) != {1} or product(window) is ONE:

@@ -10,6 +10,7 @@ from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_i
 from buildtool.compiler.ir.kernel import Gemm, Store, result_slot
 from buildtool.compiler.ir.loop_program import LoopNest, contents
 from buildtool.compiler.ir.panels import Panels
+from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, cast, guarded, inside, reduce, where
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.compiler.lowering import quantised
@@ -219,8 +220,9 @@ def lower_in_any_layout(
     stretch = depths if splits == 1 else ceil_divide(depths, 32 * splits) * 32
     axes = part, row, column, _, depth = gemm_axes(groups * splits, rows, columns, ONE, stretch)
     split, group = unflatten(part, [as_index(splits), groups])
-    real = inside(at := split * stretch + depth, depths)
-    pair = guarded(left(group, row.index, at), real), guarded(right(group, column.index, at), real)
+    real, whole = inside(at := split * stretch + depth, depths), Axis("whole", depths)
+    pair = [left(group, row.index, whole.index), right(group, column.index, whole.index)]
+    pair = [guarded(substitute(_flat(context, x) if splits > 1 else x, {whole: at}), real) for x in pair]
 
     def multiply(buffer: str, index: Shape, result: Value) -> None:
         assert isinstance(pair[0], Load) and isinstance(pair[1], Load)
@@ -238,6 +240,14 @@ def lower_in_any_layout(
         store = Store(node.name, position(*(axis.index for axis in places)), cast(total, node.dtype), TRUE, "set")
         context.program.loop(places, store, node.origin)
     context.program.whole.add(node.name)
+
+
+def _flat(context: Context, element: Value) -> Load:
+    """With its whole offset in one index, where divisions and remainders have cancelled."""
+    assert isinstance(element, Load)
+    inner = context.program.buffers[element.buffer].strides.index(ONE)
+    offset = context.program.offset(element)
+    return element.with_field("index", tuple(offset * int(at == inner) for at in range(len(element.index))))
 
 
 def lower_matmul(context: Context, node: Node, matmul: MatMul) -> None:

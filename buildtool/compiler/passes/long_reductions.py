@@ -10,7 +10,9 @@ from buildtool.compiler.ir.index import Axis, as_index, ceil_divide, product
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, substitute
 from buildtool.compiler.ir.value import (
+    Apply,
     Formula,
+    Load,
     Reduce,
     ReduceOp,
     Value,
@@ -23,7 +25,7 @@ from buildtool.compiler.ir.value import (
     replace_terms,
     where,
 )
-from buildtool.compiler.passes.editing import constant_nodes, edited
+from buildtool.compiler.passes.editing import constant_nodes, edited, tidy
 
 _LONG, _MANY_ROWS, _SHORTEST_PART, _PART = 1 << 14, 1 << 12, 128, 2048
 _FEW_SOFTMAX_ROWS = 64
@@ -42,11 +44,41 @@ def split_reductions(function: Function) -> Function:
             if points(reduction.axes) >= _LONG and points(rows) < _MANY_ROWS and not reduction.limits:
                 parts = _parts(node, f"{node.name} parts {len(totals)}", reduction, rows)
                 along = axes_of(parts.shape[: len(parts.shape) - len(rows)], "part")
-                totals[reduction] = reduce(reduction.op, along, parts.formula(*along, *rows))
+                term = parts.formula(*along, *rows)
+                if centred := _about_own_mean(node, parts, reduction, rows):
+                    sums, parts, centre, count = centred
+                    gap = sums.formula(*along, *rows) / count - centre
+                    term = parts.formula(*along, *rows) + gap * gap * count
+                    changed.append(sums)
+                totals[reduction] = reduce(reduction.op, along, term)
                 changed.append(parts)
         if totals:
             changed.append(replace(node, operation=replace_terms(node.operation, totals)))
-    return edited(function, changed, keeps_values=True) if changed else function
+    return tidy(edited(function, changed, keeps_values=True)) if changed else function
+
+
+def _about_own_mean(
+    node: Node, parts: Node, reduction: Reduce, rows: list[Axis]
+) -> tuple[Node, Node, Value, int] | None:
+    """A variance's parts need not wait for the whole mean, if each is taken about its own, as in Chan's method.
+
+    Gives the parts' sums, which the mean has too; their squares; the whole mean; and the terms in a part.
+    """
+    match reduction.body, parts.operation:
+        case Apply("mul", (Apply("sub", (x, centre)) as gap, again)), Compute(
+            Formula(axes, Reduce("add", inner, Apply("mul", (Apply("sub", (element, _)), _))))
+        ):
+            count = product(axis.extent for axis in inner).constant
+            if gap is again and count and isinstance(centre, Load) and centre.free_axes.isdisjoint(reduction.axes):
+                sums = _parts(node, f"{parts.name} sums", Reduce("add", reduction.axes, x), rows)
+                own = element - sums.formula(*axes) / count
+                return (
+                    sums,
+                    replace(parts, operation=Compute(Formula(axes, Reduce("add", inner, own * own)))),
+                    centre,
+                    count,
+                )
+    return None
 
 
 def _is_long_softmax(node: Node) -> bool:

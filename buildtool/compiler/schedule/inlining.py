@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from buildtool.compiler.ir.index import ONE, Axis, Indirect, product
-from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Body, Loop, enclosing, row_depths
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Indirect, product
+from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Body, Loop, Store, enclosing, row_depths
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, find, walk
@@ -45,7 +45,13 @@ def inline_producers(program: LoopProgram, into_rows: bool = False, into_blocks:
         if into_blocks and len(consumers) == 1 and _is_shared_vector(name, formula, consumers[0].body):
             bodies: list[Body] | None = [inline(consumers[0].body, {name: formula})]
         else:
-            bodies = _inlined(program, name, formula, consumers, into_rows)
+            is_shared = [
+                len(readers[read]) > 1 for read in formula.buffers_read if _is_as_large(program, read, formula)
+            ]
+            bodies = _inlined(program, name, formula, consumers, into_rows, is_shared == [True])
+        if bodies is None and len(consumers) > 1 and find(Reduce, formula):
+            consumers = [min(consumers, key=position.__getitem__)]
+            bodies = _kept_in_rows(program, producer.body, formula, consumers[0])
         if bodies is None or any(sum(1 for _ in walk(body)) > _LARGEST_BODY for body in bodies):
             continue
         for consumer, body in zip(consumers, bodies, strict=True):
@@ -74,8 +80,9 @@ def _formula(program: LoopProgram, body: Body) -> Formula | None:
 
 
 def _inlined(
-    program: LoopProgram, name: str, formula: Formula, consumers: list[LoopNest], into_rows: bool
+    program: LoopProgram, name: str, formula: Formula, consumers: list[LoopNest], into_rows: bool, rereads: bool = False
 ) -> list[Body] | None:
+    """`rereads` says that the formula has one large input, which is stored in any case."""
     if any(name in operand.buffers_read for consumer in consumers for operand in consumer.body.operands):
         return None
     elements = max(points(formula.axes), 1)
@@ -96,13 +103,41 @@ def _inlined(
         looks_up_rows = not operations and all(
             at.free_axes.isdisjoint(formula.axes[-1:]) for at in find(Indirect, formula)
         )
-        again = in_rows or selected or (spreads and len(find(Load, formula)) <= 1)
+        rereads = rereads and repeats <= len(reads) <= _ROW_PASSES and all(x.body.is_parallel_loop for x in consumers)
+        rereads = rereads and all(
+            x.index == tuple(a.index for a in formula.axes)
+            for x in find(Load, formula)
+            if _is_as_large(program, x.buffer, formula)
+        )
+        again = in_rows or selected or rereads or (spreads and len(find(Load, formula)) <= 1)
         worthwhile = repeats <= 1 or (cheap and again) or (looks_up_rows and bool(find(Indirect, formula)))
     if not worthwhile:
         return None
     bodies = [inline(consumer.body, {name: formula}) for consumer in consumers]
     # A GPU gives each row of a kernel to one block, so its reductions must agree on what a row is.
     return bodies if all(len(row_depths(body)) <= 1 for body in bodies) else None
+
+
+def _is_as_large(program: LoopProgram, name: str, formula: Formula) -> bool:
+    return 2 * typical(program.buffers[name].elements) > points(formula.axes)
+
+
+def _kept_in_rows(program: LoopProgram, producer: Body, formula: Formula, first: LoopNest) -> list[Body] | None:
+    """Its first reader computes a row's statistic, and also stores it, as a norm does for its backward pass."""
+    (store,), body = producer.stores, first.body
+    reads = [read for read, loops in _reads(body, store.buffer) if len(loops) == len(body.axes) - 1]
+    if len(reads) != 1 or reads[0].guard is not TRUE or store.buffer in program.pinned:
+        return None
+    covers = {at.atom for at in reads[0].index if at is not ZERO} == set(body.axes[:-1])
+    covers = covers and all(
+        isinstance(at.atom, Axis) and at.atom.extent is n
+        for at, n in zip(reads[0].index, formula.shape, strict=True)
+        if n is not ONE
+    )
+    if not covers or not (bodies := _inlined(program, store.buffer, formula, [first], False)):
+        return None
+    kept = Store(store.buffer, reads[0].index, formula(*reads[0].index), TRUE, "set")
+    return [bodies[0].with_stores((*bodies[0].stores, kept))]
 
 
 def _are_cheap(operations: list[str]) -> bool:

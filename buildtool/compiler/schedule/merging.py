@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, product, unflatten
 from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Body, Loop, Store, row_depths
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
-from buildtool.compiler.ir.ranges import points
+from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import find, substitute, walk
 from buildtool.compiler.ir.value import TRUE, Load, Reduce, inside, replace_terms
 
@@ -40,9 +40,33 @@ def merge_siblings(program: LoopProgram, any_shape: bool = False) -> None:
     for nest in program.nests:
         is_free = any_shape and all(program.buffers[name].role == "weight" for name in nest.body.buffers_read)
         reachable = kept if is_free else kept[-_SIBLING_REACH:]
-        if not (points(nest.body.axes) <= _SMALL and _join_sibling(nest, reachable, any_shape)):
+        is_joined = points(nest.body.axes) <= _SMALL and _join_sibling(nest, reachable, any_shape)
+        if not is_joined and not _join_reduction(program, nest, kept[-_SIBLING_REACH:]):
             kept.append(nest)
     program.nests = kept
+
+
+def _join_reduction(program: LoopProgram, nest: LoopNest, earlier: list[LoopNest]) -> bool:
+    """Reductions of the same shape share a launch if they are small, or if one pass over a tensor then serves both."""
+
+    def form(body: Body) -> object:
+        reductions = find(Reduce, body)
+        is_plain = body.is_parallel_loop and row_depths(body) == {len(body.axes)}
+        is_plain = is_plain and all(
+            program.buffers[x].role != "weight" for each in reductions for x in each.buffers_read
+        )
+        return is_plain and (_shape(body), {tuple(axis.extent for axis in each.axes) for each in reductions})
+
+    if not (mine := form(nest.body)):
+        return False
+    is_small = points(nest.body.axes) * max(points(each.axes) for each in find(Reduce, nest.body)) <= 8 * _SMALL
+    large = {name for name in nest.body.buffers_read if typical(program.buffers[name].elements) > 8 * _SMALL}
+    for other in reversed(earlier):
+        if not _may_pass(nest, [other]) or nest.body.buffers_read & other.body.buffers_written:
+            return False
+        if (is_small or large & other.body.buffers_read) and form(other.body) == mine:
+            return _absorb(other, nest, _followed_by(other.body, _over_axes_of(other.body, nest.body)))
+    return False
 
 
 def _join_sibling(nest: LoopNest, earlier: list[LoopNest], any_shape: bool) -> bool:

@@ -22,9 +22,20 @@ def pad_strides(program: LoopProgram, rules: Rules) -> None:
         for part in walk(nest.body):
             if isinstance(part, Load | Store):
                 accesses[part.buffer].append(part)
+    dense = {
+        name
+        for nest in program.nests
+        if nest.body.operands and not nest.body.axes
+        for name in nest.body.buffers_touched
+    }
     operands = (nest.body.left.buffer for nest in program.nests if isinstance(nest.body, Gemm))
     for buffer in map(program.buffers.__getitem__, dict.fromkeys(operands)):
-        if buffer.role != "scratch" or buffer.name in program.pinned or not (padded := _padded(buffer, rules)):
+        if (
+            buffer.role != "scratch"
+            or buffer.name in program.pinned
+            or buffer.name in dense
+            or not (padded := _padded(buffer, rules))
+        ):
             continue
         if all(is_no_harder(access, buffer, padded) for access in accesses[buffer.name]):
             program.buffers[buffer.name] = padded

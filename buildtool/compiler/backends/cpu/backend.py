@@ -26,7 +26,14 @@ from buildtool.compiler.toolchain.c_compiler import SUPPORT, Toolchain, Unit, id
 from buildtool.targets import CpuTarget
 
 # FMA contraction is off so that a value has the same bits wherever it is recomputed; the support code fuses by hand.
-_KERNEL_FLAGS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-Wno-psabi")
+_KERNEL_FLAGS = (
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-Wno-psabi",
+)
 _THREAD_SCRATCH = 1 << 21
 
 

@@ -37,8 +37,9 @@ class LoopWriter:
         self.values, self.lanes = values, values.lanes
         self.body = body = self._with_short_rows_joined(body)
         self.is_vectorised = bool(body.axes) and values.vectorises(body.axes[-1], body)
-        if body.collides and self.is_vectorised:  # lanes may only run together if they cannot meet
-            self.is_vectorised = all(store.index[0].stride(body.axes[-1]) is ONE for store in body.stores)
+        if body.collides and any(store.index[0].stride(body.axes[-1]) is not ONE for store in body.stores if body.axes):
+            # Lanes that may meet are stored one by one, so vectors pay only where there is much to compute.
+            self.is_vectorised &= _cost(body, 0).bounds[1] > 3 and not body.buffers_read & body.buffers_written
 
     def write(self) -> str:
         """Writes the body of a task, and returns how many there are."""

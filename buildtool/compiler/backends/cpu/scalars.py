@@ -68,3 +68,30 @@ def spell(operation: Apply, arguments: Sequence[str]) -> str:
     if op == "lgamma":  # the plain one writes to a global
         return f"lgamma{suffix}_r({first}, &(int){{0}})"
     return f"1 / sqrt{suffix}({first})" if op == "rsqrt" else f"{'fabs' if op == 'abs' else op}{suffix}({listed})"
+
+
+_VECTOR_CASTS = {
+    ("bool", "float32"): "(vfloat)({0} & (vint)v_splat(1))",
+    ("bool", "int32"): "{0} & 1",
+    ("int32", "float32"): "__builtin_convertvector({0}, vfloat)",
+    ("float32", "int32"): "v_to_int32({0})",
+}
+
+
+def vector_form(operation: Apply) -> str | None:
+    """A format for the operation on whole vectors of float32, int32 or bool, if it has one."""
+    op, dtype = operation.op, operation.arguments[-1].dtype
+    listed = ", ".join(f"{{{number}}}" for number in range(len(operation.arguments)))
+    if op in INFIX:
+        return f"{{0}} {INFIX[op]} {{1}}"
+    if op in ("neg", "not"):
+        return f"{'-' if op == 'neg' else '~'}{{0}}"
+    if op == "cast":
+        return _VECTOR_CASTS.get((dtype, operation.dtype))
+    if op == "reinterpret":
+        return f"({'vint' if dtype == 'float32' else 'vfloat'}){{0}}"
+    if dtype == "float32":
+        return f"v_{op}({listed})" if op in (*VECTOR_FUNCTIONS, "where") else None
+    if op == "where":
+        return "({0} & {1}) | (~{0} & {2})"
+    return f"v_int_{op}({listed})" if dtype == "int32" and op in ("min", "max", "shift_right") else None

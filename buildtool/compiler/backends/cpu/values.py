@@ -1,7 +1,7 @@
 """C for a kernel's values and stores.
 
-A vectorised axis becomes `first + lane`. What depends on the lane is a vector if it is float32 or bool, and an array
-otherwise. Anything without a vector form is computed in a loop over the lanes, so every value has some form.
+A vectorised axis becomes `first + lane`. What depends on the lane is a vector if it is float32, int32 or bool, and an
+array otherwise. Anything without a vector form is computed in a loop over the lanes.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from buildtool.compiler.backends.c_text import c_index, c_type
-from buildtool.compiler.backends.cpu.scalars import INFIX, VECTOR_FUNCTIONS, literal, scalar_type, spell
+from buildtool.compiler.backends.cpu.scalars import literal, scalar_type, spell, vector_form
 from buildtool.compiler.backends.emitter import Emitter
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import (
@@ -30,8 +30,9 @@ from buildtool.compiler.ir.kernel import Kernel, Store
 from buildtool.compiler.ir.term import Term, find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
 
-_VECTORS = {"float32": "vfloat", "bool": "vmask"}
-_LONG_SUM = 128  # additions to one float32, from which on it is kept in double
+_VECTORS = {"float32": "vfloat", "bool": "vmask", "int32": "vint"}
+_SPLATS = {"float32": "v_splat", "bool": "v_all", "int32": "v_int"}
+_LONG_SUM = 128  # additions to one float32, from which on it is carried into a double now and then
 _UNROLLED = 7
 _QUANTISED = ("int8", "uint8", "int16")
 _LANE_REACH = 2**31 - 2**24  # lanes past the end still compute their indices
@@ -144,10 +145,13 @@ class Values(Emitter):
                 return self._assign("vint", f"v_int_{op}({self.lane_indices(left)}, bt_max({self.index(right)}, 1))")
             case Indirect(Apply("cast", (Value(dtype="float32") as number,), "int64"), extent):
                 return self._assign("vint", f"v_int_clamp_float({self.vector(number)}, {self.index(extent)})")
+            case Indirect(Apply("cast", (Value(dtype="int32") as number,), "int64"), extent):
+                below = f"v_int_min({self.vector(number)}, v_int({self.index(extent - 1)}))"
+                return self._assign("vint", f"v_int_max({below}, v_int(0))")
             case Indirect():
                 clamped, name = self.index(atom.index), self._declare_lanes("int32")
                 self._set_lanes(name, "int32", clamped)
-                return self._assign("vint", f"(vint)v_load_float32((const float *){name}, BT_LANES)")
+                return name
         return "BT_LANE_VECTOR"
 
     def _fits_lanes(self, index: Index) -> bool:
@@ -175,7 +179,7 @@ class Values(Emitter):
 
     def vector(self, value: Value) -> str:
         name = self.value(value)
-        return name if self.lane_of(value) else f"{'v_all' if value.dtype == 'bool' else 'v_splat'}({name})"
+        return name if self.lane_of(value) else f"{_SPLATS[value.dtype]}({name})"
 
     def _assign(self, kind: str, expression: str) -> str:
         name = self.fresh()
@@ -237,34 +241,40 @@ class Values(Emitter):
             return f"{self.lane_indices(value.index)} >= 0" if self._fits_lanes(value.index) else None
         if isinstance(value, Load):
             return self._vector_load(value, lane)
+        if not isinstance(value, Apply) or value.dtype not in _VECTORS:
+            return None
         match value:
-            case Apply("cast", (FromIndex(index),), "float32") if self._fits_lanes(index):
-                return f"__builtin_convertvector({self.lane_indices(index)}, vfloat)"
-        if not isinstance(value, Apply) or any(part.dtype not in _VECTORS for part in (value, *value.arguments)):
+            case Apply("cast", (FromIndex(index),), "float32" | "int32") if self._fits_lanes(index):
+                return f"__builtin_convertvector({self.lane_indices(index)}, {_VECTORS[value.dtype]})"
+            case Apply("cast", (Load(buffer, "uint8", (offset,), guard),), "float32" | "int32") if guard is TRUE:
+                if offset.stride(lane) is ONE:
+                    read = f"v_load_uint8({self.address(buffer, offset.split(lane)[1])}, {self._counts[lane]})"
+                    return f"__builtin_convertvector({read}, {_VECTORS[value.dtype]})"
+        if any(part.dtype not in _VECTORS for part in value.arguments) or not (form := vector_form(value)):
             return None
-        op, floats = value.op, value.arguments[-1].dtype == "float32"
-        if op == "cast":
-            return f"(vfloat)({self.vector(value.arguments[0])} & (vint)v_splat(1))"
-        if op not in (*INFIX, *VECTOR_FUNCTIONS, "neg", "not", "where") or (op in ("lt", "le") and not floats):
-            return None
-        arguments = [self.vector(argument) for argument in value.arguments]
-        if op in INFIX:
-            return f" {INFIX[op]} ".join(arguments)
-        if op in ("neg", "not"):
-            return f"{'-' if floats else '~'}{arguments[0]}"
-        return f"v_{op}({', '.join(arguments)})" if floats else "({0} & {1}) | (~{0} & {2})".format(*arguments)
+        return form.format(*map(self.vector, value.arguments))
 
     def _vector_load(self, load: Load, lane: Axis) -> str | None:
-        stored, offset, count = self.kernel.dtypes[load.buffer], load.index[0], self._counts[lane]
+        if (stored := self.kernel.dtypes[load.buffer]) == "int32":  # moved as the bits of floats
+            read = self._float_load(load, lane, "float32", "(const float *)")
+            return read and f"(vint)({read})"
+        return self._float_load(load, lane, stored, "")
+
+    def _float_load(self, load: Load, lane: Axis, stored: str, pointer: str) -> str | None:
+        offset, count = load.index[0], self._counts[lane]
         step, start = offset.stride(lane), offset.split(lane)[1]
         if step is ONE and stored in (*FLOATS, "bool") and not self.lane_of(load.guard):
-            read = f"v_load_{stored}({self.address(load.buffer, start)}, {count})"
-            return read if load.guard is TRUE else f"{self.value(load.guard)} ? {read} : ({_VECTORS[load.dtype]}){{0}}"
+            read = f"v_load_{stored}({pointer}{self.address(load.buffer, start)}, {count})"
+            return (
+                read
+                if load.guard is TRUE
+                else f"{self.value(load.guard)} ? {read} : ({'vmask' if stored == 'bool' else 'vfloat'}){{0}}"
+            )
         varying = Index(tuple(term for term in offset.terms if any(map(self.lane_of, term[0]))))
         if stored not in FLOATS or not self._fits_lanes(varying):
             return None
         mask = f"v_first({count})" + ("" if load.guard is TRUE else f" & {self.vector(load.guard)}")
-        address, start = self.address(load.buffer, offset - varying), offset - varying
+        address, start = pointer + self.address(load.buffer, offset - varying), offset - varying
         if step is ONE:
             return f"v_load_{stored}_where({address}, {mask})"
         (buffer,) = (each for each in self.kernel.parameters if each.name == load.buffer)
@@ -298,12 +308,15 @@ class Values(Emitter):
                 op, dtype, body = each.op, each.dtype, substitute(each.body, bindings)
                 if not in_lanes:
                     self.line(f"{total} = {self._combined(op, dtype, total, self.value(body))};")
-                elif dtype == "float32":
-                    self._accumulate_vector(each, total, body, count, wide[each])
+                elif dtype in ("float32", "int32"):
+                    self._accumulate_vector(each, total, body, count)
                 else:
                     before = f"({total}[lane] != 0)" if dtype == "bool" else f"{total}[lane]"
                     combined = self._combined(op, dtype, before, self.element(body))
                     self._set_lanes(total, dtype, f"lane < {count} ? ({combined}) : {before}")
+            if carried := [total for each, total in totals.items() if in_lanes and wide[each]]:
+                carries = ", ".join(f"v_carry({total}_wide, &{total})" for total in carried)
+                self.line(f"if (++{carried[0]}_terms % BT_CARRY_EVERY == 0) {carries};")
         for each, total in totals.items():
             names[each] = self._finish_reduction(each, total, across, wide[each])
         return names[reduction]
@@ -318,39 +331,38 @@ class Values(Emitter):
 
     def _start_reduction(self, reduction: Reduce, in_lanes: bool, wide: bool) -> str:
         dtype, neutral = reduction.dtype, literal(reduction.neutral)
-        if in_lanes and dtype != "float32":
+        if in_lanes and dtype not in ("float32", "int32"):
             self._set_lanes(total := self._declare_lanes(dtype), dtype, neutral)
         elif in_lanes:
-            total = self.fresh()
-            self.line(f"vdouble {total} = {{0}};" if wide else f"vfloat {total} = v_splat({neutral});")
+            self.line(f"{_VECTORS[dtype]} {(total := self.fresh())} = {_SPLATS[dtype]}({neutral});")
+            self.line(*[f"double {total}_wide[BT_LANES] = {{0}};", f"unsigned {total}_terms = 0;"] * wide)
         else:
             self.line(f"{'double' if wide else scalar_type(dtype)} {(total := self.fresh())} = {neutral};")
         return total
 
-    def _accumulate_vector(self, reduction: Reduce, total: str, body: Value, count: str, wide: bool) -> None:
-        is_product = reduction.op == "add" and isinstance(body, Apply) and body.op == "mul"
-        if is_product and self.lane_of(reduction) and not wide:
-            self.line(f"{total} = v_fma({', '.join(map(self.vector, body.children))}, {total});")
+    def _accumulate_vector(self, reduction: Reduce, total: str, body: Value, count: str) -> None:
+        op, dtype = reduction.op, reduction.dtype
+        is_product = isinstance(body, Apply) and body.op == "mul" and self.lane_of(reduction)
+        if (op, dtype) == ("add", "float32") and is_product:
+            self.line(f"{total} = v_fma({', '.join(map(self.vector, body.children))}, {total});")  # type: ignore[arg-type]
             return
-        part = self.vector(body)
+        part, neutral = self.vector(body), f"{_SPLATS[dtype]}({literal(reduction.neutral)})"
         if count != "BT_LANES":
-            part = f"v_where(v_first({count}), {part}, v_splat({literal(reduction.neutral)}))"
-        update = f"{total} + __builtin_convertvector({part}, vdouble)" if wide else f"v_{reduction.op}({total}, {part})"
-        self.line(f"{total} = {update};")
+            part = f"({_VECTORS[dtype]})v_where(v_first({count}), (vfloat){part}, (vfloat){neutral})"
+        self.line(f"{total} = {'v' if dtype == 'float32' else 'v_int'}_{op}({total}, {part});")
 
     def _finish_reduction(self, reduction: Reduce, total: str, across: bool, wide: bool) -> str:
         dtype = reduction.dtype
-        if wide:
-            in_lanes = across or self.lane_of(reduction)
-            total = (
-                self._assign("vfloat", f"__builtin_convertvector({total}, vfloat)")
-                if in_lanes
-                else self._assign("float", total)
-            )
+        if wide and (across or self.lane_of(reduction)):
+            total = self._assign("vfloat", f"v_carried({total}_wide, {total})")
+        elif wide:
+            total = self._assign("float", total)
         if not across:
             return total
-        if dtype == "float32":
-            return self._assign("float", f"v_across_{reduction.op}({total})")
+        if dtype in ("float32", "int32"):
+            return self._assign(
+                scalar_type(dtype), f"{'v' if dtype == 'float32' else 'v_int'}_across_{reduction.op}({total})"
+            )
         result, part = self.fresh(), f"({total}[lane] != 0)" if dtype == "bool" else f"{total}[lane]"
         self.line(f"{scalar_type(dtype)} {result} = {literal(reduction.neutral)};")
         self.line(f"BT_EACH_LANE(lane) {result} = {self._combined(reduction.op, dtype, result, part)};")
@@ -412,6 +424,6 @@ class Values(Emitter):
             if lane:  # the C compiler vectorises only a whole number of lanes
                 rest = f" else for (int lane = 0; lane < {count}; lane++) {statement}"
                 statement = f"BT_EACH_LANE(lane) {statement}"
-                statement = statement if count == "BT_LANES" else f"if ({count} == BT_LANES) {statement}{rest}"
+                statement = statement if count == "BT_LANES" else f"if ({count} == BT_LANES) {{ {statement} }}{rest}"
         is_guarded = store.guard is not TRUE and not is_masked
         self.line(f"if ({self.value(store.guard)}) {{ {statement} }}" if is_guarded else statement)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import (
     EFFECTS,
+    ByDevice,
     Check,
     Compute,
     Count,
+    Device,
     Measure,
     Node,
     Operation,
@@ -280,6 +282,18 @@ class Builder:
             f"a size that depends on data exceeds the default limit of {limit}; set one with torch._check(n <= LIMIT)"
         )
         return self.measure(from_index(size), max(size.bounds[0], -limit.bounds[1]), limit, message)
+
+    def by_device(self, cpu: Callable[[], Sequence[Tensor]], gpu: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        """Tensors for which the two kinds of device want different algorithms."""
+        origin, made = self.call.origin, []
+        ways: dict[Device, Callable[[], Sequence[Tensor]]] = {"cpu": cpu, "gpu": gpu}
+        if origin.device:
+            return list(ways[origin.device]())
+        for device, build in ways.items():
+            self.call.origin = replace(origin, device=device)
+            made.append(build())
+        self.call.origin = origin
+        return [self.add(ByDevice(x.formula, y.formula), y.shape, y.dtype, True) for x, y in zip(*made, strict=True)]
 
     def variable(self, first: Tensor) -> Tensor:
         return self.add(Variable(first.formula), first.shape, first.dtype, keeps_precision=True)

@@ -21,6 +21,7 @@ from buildtool.compiler.frontend.translation.aliasing import Reference
 from buildtool.compiler.frontend.translation.builder import Unsupported
 from buildtool.compiler.frontend.translation.dispatch import Dispatcher, TranslationMode
 from buildtool.compiler.frontend.translation.normalise import wrapped_call
+from buildtool.compiler.frontend.translation.operators.resizing import DIFFERENTIABLE_RESIZES
 from buildtool.compiler.frontend.translation.origins import origin_of
 from buildtool.compiler.frontend.translation.walking import refusal, walk
 from buildtool.compiler.ir.graph import Origin
@@ -71,6 +72,8 @@ class Tape(TranslationMode):
             raise Unsupported("gradients; use torch.where, or a Python loop of a fixed length")
         if node.target is aten.scaled_dot_product_attention.default:
             return _attention(*arguments, **keywords)
+        if getattr(node.target, "__name__", "") in (f"{name}.vec" for name in DIFFERENTIABLE_RESIZES):
+            return _Resize.apply(node.target, *arguments)
         return node.target(*arguments, **keywords)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,3 +128,19 @@ class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
         of_mask = context.needs_input_grad[3]
         found = torch.ops.buildtool.attention_backward(gradient, *context.saved_tensors, *context.options, of_mask)
         return *found, *[None] * (6 - len(found))
+
+
+class _Resize(torch.autograd.Function):  # type: ignore[misc]
+    """Autograd would see the operator's decomposition, whose gradient is a slow scatter."""
+
+    @staticmethod
+    def forward(context: Any, op: Any, x: Any, size: Any, *options: Any) -> Any:
+        context.op, context.shape, context.options = op, x.shape, options
+        with below_autograd():
+            return op(x, size, *options)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        (*corners, factors), name = context.options, context.op.__name__.removesuffix(".vec")
+        found = torch.ops.buildtool.resize_backward(gradient, context.shape, name, any(corners), factors or [])
+        return None, found, None, *[None] * len(context.options)

@@ -95,8 +95,9 @@ BT_INLINE vfloat v_add(vfloat a, vfloat b) { return a + b; }
 BT_INLINE vfloat v_mul(vfloat a, vfloat b) { return a * b; }
 
 /* Combines all the lanes, in a fixed order. */
-#define BT_ACROSS(name, combine)                                                                                       \
-    BT_INLINE float name(vfloat x) {                                                                                   \
+#define BT_ACROSS(name, combine) BT_ACROSS_OF(float, vfloat, name, combine)
+#define BT_ACROSS_OF(element, vector, name, combine)                                                                   \
+    BT_INLINE element name(vector x) {                                                                                 \
         _Pragma("GCC unroll 4") for (int left = BT_LANES; left > 1; left /= 2) x =                                     \
             combine(__builtin_shufflevector(x, x, BT_ZIP_LOW), __builtin_shufflevector(x, x, BT_ZIP_HIGH));            \
         return x[0];                                                                                                   \
@@ -106,6 +107,23 @@ BT_ACROSS(v_across_mul, v_mul)
 BT_ACROSS(v_across_max, v_max)
 BT_ACROSS(v_across_min, v_min)
 BT_ACROSS(v_across_larger, v_larger)
+
+/* A long sum moves into doubles every so often, so that its error does not grow with its length. */
+enum { BT_CARRY_EVERY = 32 };
+
+BT_INLINE void v_carry(double wide[BT_LANES], vfloat *recent) {
+    float lanes[BT_LANES];
+    memcpy(lanes, recent, sizeof lanes);
+    BT_EACH_LANE(lane) wide[lane] += lanes[lane];
+    *recent = v_splat(0);
+}
+
+BT_INLINE vfloat v_carried(double wide[BT_LANES], vfloat recent) {
+    float lanes[BT_LANES];
+    v_carry(wide, &recent);
+    BT_EACH_LANE(lane) lanes[lane] = wide[lane];
+    return memcpy(&recent, lanes, sizeof lanes), recent;
+}
 
 /* Zipping the two halves of a square, once for each bit of its side, transposes it. */
 BT_INLINE void v_transpose(vfloat rows[BT_LANES]) {
@@ -219,17 +237,19 @@ BT_STORE_WHOLE(int8, int8_t, 8)
 BT_STORE_WHOLE(uint8, uint8_t, 8)
 BT_STORE_WHOLE(int16, int16_t, 16)
 
-BT_INLINE vmask v_load_bool(const uint8_t *from, int count) {
+BT_INLINE vint v_load_uint8(const uint8_t *from, int count) {
 #if BT_LANES == 16
-    return (vint)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(BT_FIRST(count), from)) != 0;
+    return (vint)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(BT_FIRST(count), from));
 #else
     vint bytes = {0};
 #if BT_LANES == 8
-    if (count == BT_LANES) return (vint)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from)) != 0;
+    if (count == BT_LANES) return (vint)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
 #endif
     BT_LOAD_PART(bytes, from, count, 8);
-    return bytes != 0;
+    return bytes;
 #endif
 }
+
+BT_INLINE vmask v_load_bool(const uint8_t *from, int count) { return v_load_uint8(from, count) != 0; }
 
 #endif

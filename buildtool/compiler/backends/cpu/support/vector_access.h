@@ -1,4 +1,4 @@
-/* Loads and stores whose lanes are masked or scattered. Lanes that a mask leaves out load as zero. */
+/* Vectors of integers; and loads and stores whose lanes are masked or scattered. Lanes that a mask leaves out load as zero. */
 #ifndef BT_VECTOR_ACCESS_H
 #define BT_VECTOR_ACCESS_H
 
@@ -6,11 +6,24 @@
 
 #define BT_LANE_VECTOR ((vint){BT_LANE_NUMBERS})
 
-/* ---- Indices of 32 bits, a lane each ---- */
+/* ---- Integers of 32 bits ---- */
 
 BT_INLINE vint v_int(int32_t x) { return x + (vint){0}; }
 BT_INLINE vint v_int_min(vint a, vint b) { return (vint)v_where(a < b, (vfloat)a, (vfloat)b); }
 BT_INLINE vint v_int_max(vint a, vint b) { return (vint)v_where(a > b, (vfloat)a, (vfloat)b); }
+BT_INLINE vint v_int_add(vint a, vint b) { return a + b; }
+BT_INLINE vint v_int_mul(vint a, vint b) { return a * b; }
+BT_INLINE vint v_int_shift_right(vint a, vint b) { return a >> v_int_min(b & INT32_MAX | (b < 0) & 31, v_int(31)); }
+#if BT_LANES == 16
+BT_INLINE int32_t v_int_across_add(vint x) { return _mm512_reduce_add_epi32((__m512i)x); }
+#else
+BT_ACROSS_OF(int32_t, vint, v_int_across_add, v_int_add)
+#endif
+BT_ACROSS_OF(int32_t, vint, v_int_across_mul, v_int_mul)
+BT_ACROSS_OF(int32_t, vint, v_int_across_max, v_int_max)
+BT_ACROSS_OF(int32_t, vint, v_int_across_min, v_int_min)
+
+BT_INLINE vint v_to_int32(vfloat x) { return __builtin_convertvector(v_where(v_abs(x) < 0x1p31f, x, v_splat(-0x1p31f)), vint); }
 
 /* For a positive divisor. The half keeps the inverse's rounding from crossing a whole number. */
 BT_INLINE vint v_int_div(vint a, int32_t b) {

@@ -190,7 +190,7 @@ BT_INLINE vfloat v_erfc(vfloat x) {
     return v_where(x == 0.0f, v_splat(1), v_where(x < 0.0f, 2.0f - tail, tail));
 }
 
-/* Stirling's series, once a recurrence has moved the argument up by 8. Doubles keep the zeros at 1 and 2 sharp. */
+/* Stirling's series, once a recurrence has moved the argument up by 8. At the zeros, 1 and 2, Taylor's takes over. */
 BT_INLINE vfloat v_lgamma(vfloat x) {
     const vfloat step = v_where(x < 8.0f, v_splat(1), v_splat(0));
     const vdouble near = BT_WIDE(v_smaller(v_splat(8), x)), far = BT_WIDE(x) + 8 * BT_WIDE(step), inverse = 1 / far;
@@ -202,7 +202,9 @@ BT_INLINE vfloat v_lgamma(vfloat x) {
     const vdouble log_far = v_wide_log(BT_NARROW(far)) + (far - BT_WIDE(BT_NARROW(far))) * inverse;
     const vdouble log_steps = v_wide_log(BT_NARROW(steps)) + (steps - BT_WIDE(BT_NARROW(steps))) / steps;
     const vfloat result = BT_NARROW((far - 0.5) * log_far - far + 0.9189385332046728 + series - log_steps);
-    return v_except(~((x > 0x1p-100f) & (x < INFINITY)), v_where((x == 1.0f) | (x == 2.0f), v_splat(0), result), bt_lgamma, x, x);
+    const vfloat gap = x - v_where(x < 1.5f, v_splat(1), v_splat(2));
+    const vfloat taylor = gap * v_where(x < 1.5f, gap * 0.822467033f - 0.577215665f, gap * 0.322467033f + 0.422784335f) + 0.0f;
+    return v_except(~((x > 0x1p-100f) & (x < INFINITY)), v_where(v_abs(gap) < 0x1p-13f, taylor, result), bt_lgamma, x, x);
 }
 
 /* A quotient under 2^22 has an exact product with the divisor, as a double. */

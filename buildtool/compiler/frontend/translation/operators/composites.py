@@ -221,3 +221,14 @@ def _cosine_window(
 
 for _name, _weights in {"hann": (0.5, 0.5), "hamming": (0.54, 0.46), "blackman": (0.42, 0.5, 0.08)}.items():
     decomposes(f"{_name}_window")(partial(_cosine_window, _weights))
+
+
+@decomposes("pad")
+def pad_circularly(x: Tensor, padding: Any, mode: str = "constant", value: Any = None) -> Any:
+    """Torch's own copies each margin, and with it the whole tensor."""
+    if mode != "circular":
+        return NotImplemented
+    for back, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        size = x.shape[-back]
+        x = x.index_select(-back, (torch.arange(size + before + after) + (size - before)) % size)
+    return x

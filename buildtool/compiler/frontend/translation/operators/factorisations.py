@@ -2,11 +2,12 @@
 
 The batch is the last dimension, so a vector's lanes hold different matrices. Rows are chosen by masks, since each
 lane would choose its own. The cost grows as n^3 with a large constant: nothing here is blocked.
+For all but the smallest, a CPU calls routines that take a matrix at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ import torch
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
 from buildtool.compiler.frontend.translation.counted_loops import scan
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.ir.index import Index, minimum
+from buildtool.compiler.ir.graph import CallRoutine
+from buildtool.compiler.ir.index import Index, IndexLike, as_index, minimum
 from buildtool.compiler.ir.value import Value, apply, cast, from_index, inside, non_negative, where
 
-_MOST_UNROLLED = 4
+_MOST_UNROLLED, _SMALLEST_FOR_ROUTINES = 4, 9
 _NEGLIGIBLE = {"float32": 1e-18, "float64": 1e-150}  # beside a largest element of 1. Its square is still normal
 _LIBRARY = torch.library.Library("buildtool", "FRAGMENT")
 
@@ -36,6 +38,25 @@ def _operator(schema: str, shapes: Callable[..., Any]) -> Callable[[Callable[...
         return getattr(torch.ops.buildtool, name)
 
     return define
+
+
+def _by_size(
+    b: Builder, side: Index, routine: Callable[[], list[Tensor]], loops: Callable[[], list[Tensor]]
+) -> list[Tensor]:
+    return b.by_device(routine, loops) if side.bounds[1] >= _SMALLEST_FOR_ROUTINES else loops()
+
+
+def _routine(b: Builder, name: str, matrices: Sequence[Tensor], shape: Sequence[Index], *sizes: IndexLike) -> Tensor:
+    """Its tensors have the batch first, and are float64."""
+    batch = matrices[0].shape[2]
+    wide = (formula_of([batch, *x.shape[:2]], lambda z, i, j, x=x: cast(x(i, j, z), "float64")) for x in matrices)
+    return b.add(
+        CallRoutine(f"matrices_{name}", tuple(wide), (batch, *map(as_index, sizes))), [batch, *shape], "float64"
+    )
+
+
+def _converted(shape: Sequence[Index], dtype: str, element: Callable[..., Value]) -> Tensor:
+    return Tensor(dtype, formula_of(shape, lambda *i: cast(element(*i), dtype)))
 
 
 def _diagonal(a: Any, columns: Any = None) -> tuple[Any, ...]:
@@ -82,7 +103,12 @@ def eliminate(b: Builder, first: Tensor, columns: Any) -> list[Tensor]:
 
         return [b.statistic(a.shape, dtype, element), b.compute([batch], "int32", pivot)]
 
-    return scan(b, minimum(rows, columns), [first], step, most_unrolled=_MOST_UNROLLED)
+    def routine() -> list[Tensor]:
+        found = _routine(b, "eliminate", [first], [rows + 1, width], rows, width, columns)
+        pivots = _converted([minimum(rows, columns), batch], "int32", lambda k, z: found(z, rows, k))
+        return [_converted(first.shape, dtype, lambda i, j, z: found(z, i, j)), pivots]
+
+    return _by_size(b, rows, routine, lambda: scan(b, minimum(rows, columns), [first], step, False, _MOST_UNROLLED))
 
 
 @_operator("Tensor pivots, SymInt rows", lambda pivots, rows: [((rows, pivots.shape[1]), None)])
@@ -113,7 +139,11 @@ def substitute(b: Builder, sides: Tensor, triangle: Tensor, upper: bool, unit: b
 
         return [b.statistic(x.shape, x.dtype, element)]
 
-    return scan(b, sides.shape[0], [sides], step, upper, _MOST_UNROLLED)
+    def routine() -> list[Tensor]:
+        found = _routine(b, "substitute", [sides, triangle], sides.shape[:2], *sides.shape[:2], upper, unit)
+        return [_converted(sides.shape, sides.dtype, lambda i, j, z: found(z, i, j))]
+
+    return _by_size(b, sides.shape[0], routine, lambda: scan(b, sides.shape[0], [sides], step, upper, _MOST_UNROLLED))
 
 
 @_operator("Tensor a", lambda a: [(a.shape, None)])
@@ -234,5 +264,22 @@ def jacobi(b: Builder, first: Tensor, symmetric: bool) -> list[Tensor]:
         element = rotated(lambda i, j, z: rotated(a)(j, i, z)) if symmetric else rotated(a)
         return [b.statistic(a.shape, dtype, element), b.statistic(rotations.shape, dtype, rotated(rotations))]
 
-    identity = b.compute([count, count, batch], dtype, lambda i, j, _: _equal(i, j))
-    return scan(b, count * sweeps, [first, identity], step)
+    def loops() -> list[Tensor]:
+        identity = b.compute([count, count, batch], dtype, lambda i, j, _: _equal(i, j))
+        return scan(b, count * sweeps, [first, identity], step)
+
+    def diagonalised() -> list[Tensor]:
+        found = _routine(b, "diagonalise", [first], [2 * count + 2, count], count)
+        values = _converted(first.shape, dtype, lambda i, j, z: where(_equal(i, j), found(z, count, j), 0))
+        return [values, _converted(first.shape, dtype, lambda i, j, z: found(z, j, i))]
+
+    def orthogonalised() -> list[Tensor]:
+        columns, bits = (
+            view(first, [count, rows, batch], lambda j, i, z: first(i, j, z)),
+            50 if dtype == "float64" else 26,
+        )
+        found = _routine(b, "orthogonalise", [columns], [count * (rows + count + 1)], count, rows, bits)
+        rotations = _converted([count, count, batch], dtype, lambda i, j, z: found(z, count * (rows + j) + i))
+        return [_converted(first.shape, dtype, lambda i, j, z: found(z, j * rows + i)), rotations]
+
+    return _by_size(b, count, diagonalised if symmetric else orthogonalised, loops)

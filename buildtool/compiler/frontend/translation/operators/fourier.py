@@ -1,4 +1,4 @@
-"""Fourier transforms. A short one is a matmul, which beats butterflies on a GEMM's kernels.
+"""Fourier transforms. A short one is a matmul; or on a CPU, if its length has only small factors, a routine.
 
 Cooley and Tukey's method cuts a long one into short ones, and Bluestein's turns any other length into a power of two.
 """
@@ -7,14 +7,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
 from buildtool.compiler.frontend.translation.complex_numbers import paired, parts
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import transposed
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Linear
-from buildtool.compiler.ir.index import Index, IndexLike, as_index, minimum, product
+from buildtool.compiler.ir.graph import CallRoutine, Linear
+from buildtool.compiler.ir.index import (
+    Index,
+    IndexLike,
+    as_index,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    minimum,
+    product,
+)
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.value import Value, apply, cast, guarded, inside, non_negative, where
 
 Signal = tuple[Tensor, ...]  # along the last dimension: the real part, and the imaginary one if there is any
@@ -23,6 +34,7 @@ Pair = tuple[Value, Value]
 _MOST_TERMS = 1 << 18  # of a matmul's matrix, where the length has factors
 _MOST_TERMS_OF_ANY = 1 << 20
 _RADIX = 64
+_SHORTEST_ROUTINE, _LONGEST_ROUTINE, _BLOCK, _SMALL_PRIMES = 48, 4096, 16, 2 * 3 * 5 * 7 * 11 * 13  # see routines.h
 
 
 @translates("_fft_r2c")
@@ -76,6 +88,35 @@ def _scaled(b: Builder, signal: Signal, dimensions: Sequence[int], shape: Sequen
 def _transform(b: Builder, x: Signal, sign: int, kept: Index, length: Index | None = None, results: int = 2) -> Signal:
     """The first `kept` terms, of the real part alone if `results` is 1. Zeros fill the signal up to `length`."""
     length = length or x[0].shape[-1]
+    fixed = length.constant or 0
+    if fixed >= _SHORTEST_ROUTINE and _SMALL_PRIMES**32 % fixed == 0 and dtypes.computed_as(x[0].dtype) == "float32":
+        on_cpu = partial(_by_routine, b, x, sign, kept, fixed, results)
+        return tuple(b.by_device(on_cpu, partial(_by_formulas, b, x, sign, kept, length, results)))
+    return _by_formulas(b, x, sign, kept, length, results)
+
+
+def _by_routine(b: Builder, x: Signal, sign: int, kept: Index, length: int, results: int) -> Signal:
+    """The routine has a row in each lane, so a long transform of few rows is cut into many short ones."""
+    rows = x[0].shape[:-1]
+    if length > (_LONGEST_ROUTINE if typical(product(rows)) >= _BLOCK // 2 else _LONGEST_ROUTINE // 4):
+        first = max(each for each in range(2, math.isqrt(length) + 1) if not length % each)
+        return _by_factors(b, x, sign, kept, first, length // first, results)
+    turns = _turns(b, as_index(length), sign, "float32")
+    table = formula_of([length, 2], lambda at, part: where(non_negative(part - 1), turns(at)[1], turns(at)[0]))
+    parts = (formula_of([*rows, length], lambda *i, part=part: _padded(part, i)) for part in x)
+    call = CallRoutine(
+        f"fourier_{'real' if len(x) == 1 else 'complex'}", (table, *parts), (product(rows), as_index(length))
+    )
+    spectra = b.add(call, [ceil_divide(product(rows), _BLOCK), length, 2, _BLOCK], "float32", keeps_precision=True)
+
+    def element(part: int, *index: Index) -> Value:
+        row = flatten(index[:-1], dense_strides(rows))
+        return spectra(row // _BLOCK, index[-1], part, row % _BLOCK)
+
+    return tuple(view(spectra, [*rows, kept], partial(element, part)) for part in range(results))
+
+
+def _by_formulas(b: Builder, x: Signal, sign: int, kept: Index, length: Index, results: int) -> Signal:
     terms = len(x) * results * x[0].shape[-1].bounds[1] * kept.bounds[1]
     fixed = length.constant or 0
     radix = max((each for each in range(2, min(_RADIX, math.isqrt(fixed)) + 1) if not fixed % each), default=0)

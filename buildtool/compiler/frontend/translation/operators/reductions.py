@@ -95,8 +95,8 @@ def _reduce_truth(op: ReduceOp, b: Builder, x: Tensor, dimensions: Dimensions = 
     return reduction.finish(reduction.combine(op, "bool", lambda *i: element_as(x, "bool", i)))
 
 
-translates("any")(partial(_reduce_truth, "max"))
-translates("all")(partial(_reduce_truth, "min"))
+translates("any", "_is_any_true")(partial(_reduce_truth, "max"))
+translates("all", "_is_all_true")(partial(_reduce_truth, "min"))
 
 
 @translates("mean")

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from buildtool.compiler.frontend.translation.builder import (
     Builder,
     Scalar,
@@ -267,13 +269,22 @@ translates("_upsample_bilinear2d_aa")(partial(_resize, _SMOOTH_LINEAR, True))
 translates("_upsample_bicubic2d_aa")(partial(_resize, _SMOOTH_CUBIC, True))
 
 
-def _resize_backward(
-    resize: Resize, smooth: bool, b: Builder, gradient: Tensor, _: Any, __: Any, *options: Any
-) -> Tensor:
-    align_corners, *factors = options if smooth else (False, *options)
-    factors += [None] * (gradient.rank - 2 - len(factors))
+DIFFERENTIABLE_RESIZES: dict[str, Resize] = {
+    **{f"upsample_nearest{count}d": _NEAREST for count in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{count}d": _NEAREST_EXACT for count in (1, 2, 3)},
+    **{f"upsample_{name}d": _linear for name in ("linear1", "bilinear2", "trilinear3")},
+    "upsample_bicubic2d": _cubic,
+}
+_LIBRARY = torch.library.Library("buildtool", "FRAGMENT")
+_LIBRARY.define("resize_backward(Tensor gradient, SymInt[] shape, str name, bool corners, float[] factors) -> Tensor")
+torch.library.register_fake("buildtool::resize_backward", lambda x, shape, *_: x.new_empty(shape), lib=_LIBRARY)
+
+
+@translates("buildtool::resize_backward")
+def resize_backward(b: Builder, gradient: Tensor, _: Any, name: str, align_corners: bool, factors: Any) -> Tensor:
+    resize, factors = DIFFERENTIABLE_RESIZES[name], factors or [None] * (gradient.rank - 2)
     for along in range(2, gradient.rank):
-        dtype = "float64" if smooth and gradient.dtype == "float64" else "float32"
+        dtype = "float64" if resize in (_linear, _cubic) and gradient.dtype == "float64" else "float32"
         scale = Scale(b.shape[along], gradient.shape[along], factors[along - 2], align_corners, dtype)
         gradient = _spread_back(resize, b, gradient, along, scale.ignoring_factor((1,) * (resize is _linear)))
     return b.result(gradient)
@@ -316,13 +327,6 @@ class _Unstored:
         return Tensor(dtype, formula_of(shape, element))
 
     statistic = compute
-
-
-for _count, _linear_name in {1: "linear", 2: "bilinear", 3: "trilinear"}.items():
-    translates(f"upsample_nearest{_count}d_backward")(partial(_resize_backward, _NEAREST, False))
-    translates(f"_upsample_nearest_exact{_count}d_backward")(partial(_resize_backward, _NEAREST_EXACT, False))
-    translates(f"upsample_{_linear_name}{_count}d_backward")(partial(_resize_backward, _linear, True))
-translates("upsample_bicubic2d_backward")(partial(_resize_backward, _cubic, True))
 
 
 def _pad(reflects: bool, b: Builder, x: Tensor, padding: Sequence[IndexLike]) -> Tensor:

@@ -5,17 +5,38 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as
+from buildtool.compiler.frontend.translation.builder import Builder, Tensor, Unsupported, element_as, filled
 from buildtool.compiler.frontend.translation.operators.pointwise import is_nan
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.resizing import cubic_weight
+from buildtool.compiler.ir.graph import Update, Write
 from buildtool.compiler.ir.index import Index
-from buildtool.compiler.ir.value import TRUE, Value, apply, cast, const, indirect, where
+from buildtool.compiler.ir.value import FALSE, Value, apply, cast, const, indirect, inside, where
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+
+
+@dataclass(frozen=True)
+class _Corner:
+    source: list[Index]
+    is_real: Value
+    weights: list[Value]  # one for each dimension
+
+    def weight(self, without: int | None = None) -> Value:
+        return functools.reduce(operator.mul, (each for d, each in enumerate(self.weights) if d != without))
+
+
+def _sum(values: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, values)
+
+
+def _position(place: Value, size: Value, align_corners: bool) -> Value:
+    return (place + 1) * ((size - 1) / 2) if align_corners else (place + 1) * (size / 2) - 0.5
 
 
 def _padded(position: Value, size: Value, padding: int, align_corners: bool) -> Value:
@@ -30,7 +51,7 @@ def _padded(position: Value, size: Value, padding: int, align_corners: bool) -> 
 
 def _taps(place: Value, size: Value, mode: int, padding: int, align_corners: bool) -> list[tuple[Value, Value]]:
     """The positions along one dimension that a sample is made of, with their weights."""
-    position = (place + 1) * ((size - 1) / 2) if align_corners else (place + 1) * (size / 2) - 0.5
+    position = _position(place, size, align_corners)
     if mode == _CUBIC:
         steps = [apply("floor", position) + shift for shift in range(-1, 3)]
         return [(_padded(at, size, padding, align_corners), cubic_weight(apply("abs", position - at))) for at in steps]
@@ -41,25 +62,64 @@ def _taps(place: Value, size: Value, mode: int, padding: int, align_corners: boo
     return [(below, 1 - (position - below)), (below + 1, position - below)]
 
 
-@translates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
-def sample_grid(b: Builder, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+def _corners(x: Tensor, grid: Tensor, options: Sequence[Any], sample: Index, at: Sequence[Index]) -> Iterator[_Corner]:
     extents = x.shape[2:]
     sizes = [element_as(extent, x.dtype) for extent in extents]
+    places = [grid(sample, *at, len(at) - 1 - d) for d in range(len(at))]  # the grid lists the last dimension first
+    for corner in itertools.product(*(_taps(place, size, *options) for place, size in zip(places, sizes, strict=True))):
+        real = functools.reduce(
+            operator.and_, ((x >= 0) & (x < size) for (x, _), size in zip(corner, sizes, strict=True))
+        )
+        source = [indirect(cast(position, "int64"), n) for (position, _), n in zip(corner, extents, strict=True)]
+        yield _Corner(source, real, [weight for _, weight in corner])
 
+
+@translates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def sample_grid(b: Builder, x: Tensor, grid: Tensor, *options: Any) -> Tensor:
     def element(sample: Index, channel: Index, *at: Index) -> Value:
-        def term(corner: Sequence[tuple[Value, Value]]) -> Value:
-            real: Value = TRUE
-            source = []
-            for (position, _), size, extent in zip(corner, sizes, extents, strict=True):
-                real = real & (position >= 0) & (position < size)
-                source.append(indirect(cast(position, "int64"), extent))
-            weight = functools.reduce(operator.mul, (weight for _, weight in corner))
-            return where(real, x(sample, channel, *source), 0) * weight
-
-        # The grid lists the last dimension first.
-        places = [grid(sample, *at, len(at) - 1 - d) for d in range(len(at))]
-        taps = [_taps(place, size, mode, padding, align_corners) for place, size in zip(places, sizes, strict=True)]
-        first, *others = map(term, itertools.product(*taps))
-        return sum(others, first)
+        corners = _corners(x, grid, options, sample, at)
+        return _sum(where(each.is_real, x(sample, channel, *each.source), 0) * each.weight() for each in corners)
 
     return b.result(element)
+
+
+@translates("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def sample_grid_backward(b: Builder, gradient: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    mode, padding, align_corners = options = rest[:3]
+    if mode != _LINEAR or padding == _REFLECTION:
+        raise Unsupported("these options; use mode='bilinear', with zeros or the border as padding")
+    sample, channel, *at = (axis.index for axis in gradient.formula.axes)
+    writes = tuple(
+        Write(
+            gradient.formula.axes,
+            (sample, channel, *each.source),
+            gradient.formula.value * each.weight(),
+            each.is_real,
+            "add",
+        )
+        for each in _corners(x, grid, options, sample, at)
+    )
+    dtype = gradient.formula.value.dtype
+
+    def slope(d: int, sample: Index, *at: Index) -> Value:
+        def term(channel: Index) -> Value:
+            corners = zip(
+                _corners(x, grid, options, sample, at), itertools.product((-1, 1), repeat=len(at)), strict=True
+            )
+            parts = (
+                where(c.is_real, x(sample, channel, *c.source), 0) * c.weight(d) * signs[d] for c, signs in corners
+            )
+            return _sum(parts) * gradient(sample, channel, *at)
+
+        size, place = element_as(x.shape[2 + d], dtype), grid(sample, *at, len(at) - 1 - d)
+        position = _position(place, size, align_corners)
+        is_clamped = (position <= 0) | (position >= size - 1) if padding == _BORDER else FALSE
+        return where(is_clamped, 0, b.reduce("add", x.shape[1:2], term) * ((size - int(align_corners)) / 2))
+
+    slopes = [b.statistic(grid.shape[:-1], dtype, functools.partial(slope, d)) for d in reversed(range(len(at)))]
+
+    def of_grid(*index: Index) -> Value:
+        return _sum(where(inside(index[-1] - number, 1), each(*index[:-1]), 0) for number, each in enumerate(slopes))
+
+    of_x = b.add(Update(filled(x.shape, dtype, 0).formula, writes), x.shape, dtype, keeps_precision=True)
+    return of_x, b.compute(grid.shape, grid.dtype, of_grid)

@@ -119,7 +119,10 @@ def _selected(b: Builder, keys: Tensor, first: Index, count: Index) -> Tensor:
 
 
 def _sorted(b: Builder, keys: Tensor, candidates: Index, candidate: Candidate, first: Index, count: Index) -> Tensor:
-    """Each of the items to sort is 32 bits of a key above a position. A key of 64 bits takes two stable rounds."""
+    """Each of the items to sort is 32 bits of a key above a position. A key of 64 bits takes two stable rounds.
+
+    Candidates that do not exist get the last items, whose low words are beyond any position.
+    """
     (*rows, length), last = keys.shape, dtypes.limits("int64")[1]
 
     def sort(item: Callable[[Shape, Index], Value], first: Index, count: Index) -> Tensor:
@@ -131,11 +134,12 @@ def _sorted(b: Builder, keys: Tensor, candidates: Index, candidate: Candidate, f
         position, real = candidate(row, number)
         key = cast(guarded(keys(*row, position), real), "int64")
         word = key if keys.dtype == "int32" else (key & _WORD - 1) - _WORD // 2
-        return where(real, word * _WORD + from_index(position), last)
+        return where(real, word * _WORD + from_index(position), last - from_index(number))
 
     def by_high_word(row: Shape, number: Index) -> Value:
         item = low(*row, number)
-        return where(item < last, (keys(*row, indirect(item & _WORD - 1, length)) & -_WORD) + from_index(number), last)
+        word = keys(*row, indirect(item & _WORD - 1, length)) & -_WORD
+        return where((item & _WORD - 1) < _WORD // 2, word + from_index(number), last - from_index(number))
 
     if keys.dtype == "int32":
         items = sort(by_low_word, first, count)

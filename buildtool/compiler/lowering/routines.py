@@ -1,4 +1,4 @@
-"""Sorts and scans, as calls of hand-written routines: C on a CPU or for `prepare`, and Triton on a GPU."""
+"""Sorts, scans and others, as calls of hand-written routines: C on a CPU or for `prepare`, and Triton on a GPU."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Node, Scan, Sort
+from buildtool.compiler.ir.graph import CallRoutine, Node, Scan, Sort
 from buildtool.compiler.ir.index import (
     ONE,
     ZERO,
@@ -32,13 +32,18 @@ _BLOCK, _SORTED_TILE, _SCANNED_TILE = 1024, 2048, 4096  # elements: the fewest f
 _NEIGHBOURS = 32  # lines that a block scans together, where they lie side by side in memory
 
 
+def lower_routine(context: Context, node: Node, call: CallRoutine) -> None:
+    tensors = [_dense(context, node, x, range(len(x.shape))) for x in call.tensors]
+    _call(context, node, call.name, tensors, context.allocate(node), (ZERO,), call.sizes)
+
+
 def lower_sort(context: Context, node: Node, sort: Sort) -> None:
     (*leading, length), count = sort.items.shape, node.shape[-1]
     items, rows = _dense(context, node, sort.items, range(len(node.shape))), product(leading)
     if _calls_c(context, node):
         tasks, first, width = minimum(rows, _MOST_TASKS), ZERO, count
         result = _scratch(context, node, "sorted", rows * count + tasks * 2 * length)
-        _call(context, node, "sort", items, result, (ZERO, rows * count), (rows, length, sort.first, count, tasks))
+        _call(context, node, "sort", [items], result, (ZERO, rows * count), (rows, length, sort.first, count, tasks))
     else:
         result, first, width = _merge_sort(context, node, items, rows, length), sort.first, length
     *row, column = axes = axes_of(node.shape)
@@ -80,9 +85,8 @@ def lower_scan(context: Context, node: Node, scan: Scan) -> None:
     order = list(context.program.order_like_inputs(x.axes, x.value) or range(len(x.axes)))
     outer, inner = (product(x.shape[d] for d in part) for part in _split(order, len(rows)))
     source, result = _dense(context, node, x, order), context.allocate(node, order)
-    context.program.pinned.add(result.name)
     if _calls_c(context, node):
-        _call(context, node, f"scan_{scan.op}_{node.dtype}", source, result, (ZERO,), (outer, at.extent, inner))
+        _call(context, node, f"scan_{scan.op}_{node.dtype}", [source], result, (ZERO,), (outer, at.extent, inner))
     else:
         _scan_by_tiles(context, node, scan.op, source, result, (outer * inner, at.extent, inner))
 
@@ -160,9 +164,15 @@ def _written(buffer: Buffer, start: Index = ZERO) -> Store:
 
 
 def _call(
-    context: Context, node: Node, name: str, x: Buffer, y: Buffer, starts: Sequence[Index], sizes: Sequence[Index]
+    context: Context,
+    node: Node,
+    name: str,
+    xs: Sequence[Buffer],
+    y: Buffer,
+    starts: Sequence[Index],
+    sizes: Sequence[Index],
 ) -> None:
-    body = Routine(name, (_whole(x),), tuple(sizes), tuple(_written(y, start) for start in starts))
+    body = Routine(name, tuple(map(_whole, xs)), tuple(sizes), tuple(_written(y, start) for start in starts))
     context.program.nests.append(LoopNest(body, (node.origin,)))
 
 
