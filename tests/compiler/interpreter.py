@@ -67,14 +67,6 @@ def device_functions():
     def across(combine):
         return lambda x: tensor(combine.reduce(x.handle.data, 1, x.handle.data.dtype, keepdims=True), x.dtype)
 
-    def sort(x):
-        return like(x, np.sort(x.handle.data), x.dtype)
-
-    def bitonic_merge(x):
-        slopes = np.sign(np.diff(x.handle.data.astype(object)))
-        assert (np.diff(slopes[slopes != 0]) <= 0).all()
-        return sort(x)
-
     class Libdevice:
         def __getattr__(self, name):
             def function(*arguments):
@@ -95,7 +87,6 @@ def device_functions():
     vars(device).update(prefetch=lambda *_: None, prefetch_runs=lambda *_: None)
     vars(device).update(exp2=lambda x: tl.exp2(x), reciprocal=lambda x: 1.0 / x)
     vars(device).update(across_max=across(np.maximum), across_min=across(np.minimum), across_mul=across(np.multiply))
-    vars(device).update(sort=sort, bitonic_merge=bitonic_merge)
     return device
 
 

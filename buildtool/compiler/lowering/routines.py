@@ -54,7 +54,7 @@ def lower_sort(context: Context, node: Node, sort: Sort) -> None:
 
 def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length: Index) -> Buffer:
     run = tile = min(_power_of_two(length), _SORTED_TILE)
-    height, tiles = max(_BLOCK // tile, 1), ceil_divide(length, tile)
+    height, tiles, bits = max(_BLOCK // tile, 1), ceil_divide(length, tile), tile.bit_length() - 1
     runs, warps = _scratch(context, node, f"runs of {run}", rows * length), height * tile // 256
     _launch(
         context,
@@ -63,12 +63,12 @@ def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length
         (items, runs),
         ceil_divide(rows, height) * tiles,
         (rows, length),
-        (height, tile),
+        (height, bits),
         warps,
     )
     while run < length.bounds[1]:
         merged = _scratch(context, node, f"runs of {2 * run}", rows * length)
-        _launch(context, node, "merge_runs", (runs, merged), rows * tiles, (length,), (run, tile), warps)
+        _launch(context, node, "merge_runs", (runs, merged), rows * tiles, (length,), (run, bits), warps)
         runs, run = merged, 2 * run
     return runs
 

@@ -11,18 +11,35 @@ PROBES = tl.constexpr(256)
 
 
 @triton.jit
-def sort_tiles(block, items, runs, rows, length, HEIGHT: tl.constexpr, TILE: tl.constexpr):
-    """A bitonic sort of each tile of a row."""
+def _merged(x, BITS: tl.constexpr):
+    """Sorts each bitonic run of 2^BITS items. Splitting keeps a pair in one thread, where tl.sort would shuffle it."""
+    for bit in tl.static_range(BITS - 1, -1, -1):
+        first, second = tl.split(tl.permute(tl.reshape(x, (x.numel >> bit + 1, 2, 1 << bit)), (0, 2, 1)))
+        swaps = first > second
+        pairs = tl.join(tl.where(swaps, second, first), tl.where(swaps, first, second))
+        x = tl.reshape(tl.permute(pairs, (0, 2, 1)), x.shape)
+    return x
+
+
+@triton.jit
+def sort_tiles(block, items, runs, rows, length, HEIGHT: tl.constexpr, BITS: tl.constexpr):
+    """A bitonic sort of each tile of a row. Runs that should fall are inverted while they are merged."""
+    TILE: tl.constexpr = 1 << BITS
     tiles = (length + TILE - 1) // TILE
     row = (block // tiles).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     at = block % tiles * TILE + tl.arange(0, TILE)[None, :]
     real = (row < rows) & (at < length)
-    tl.store(runs + row * length + at, bt.sort(tl.load(items + row * length + at, real, LAST)), real)
+    x = tl.load(items + row * length + at, real, LAST)
+    for bits in tl.static_range(1, BITS + 1):
+        inverted = -(tl.arange(0, TILE)[None, :] >> bits & 1).to(tl.int64)
+        x = _merged(x ^ inverted, bits) ^ inverted
+    tl.store(runs + row * length + at, x, real)
 
 
 @triton.jit
-def merge_runs(block, runs, merged, length, RUN: tl.constexpr, TILE: tl.constexpr):
+def merge_runs(block, runs, merged, length, RUN: tl.constexpr, BITS: tl.constexpr):
     """One tile of two merged runs. Merge Path, with many probes at once, finds where it starts in each of them."""
+    TILE: tl.constexpr = 1 << BITS
     tiles = (length + TILE - 1) // TILE
     first = block % tiles * TILE
     start, row = first // RUN // 2 * 2 * RUN, (block // tiles).to(tl.int64) * length
@@ -41,7 +58,7 @@ def merge_runs(block, runs, merged, length, RUN: tl.constexpr, TILE: tl.constexp
         tl.load(left + low + at, low + at < lefts, LAST),
         tl.load(left + RUN + backwards, backwards < rights, LAST),
     )
-    tl.store(merged + row + first + at, bt.bitonic_merge(tl.minimum(rising, falling)), first + at < length)
+    tl.store(merged + row + first + at, _merged(tl.minimum(rising, falling), BITS), first + at < length)
 
 
 @triton.jit

@@ -237,16 +237,6 @@ def largest(counts, most):
     return tl.max(tl.minimum(tl.maximum(counts, 0), most).to(tl.int32) + tl.zeros((1,), tl.int32))
 
 
-@triton.jit
-def sort(x):
-    return tl.sort(x, 1)
-
-
-@triton.jit
-def bitonic_merge(x):
-    return tl.bitonic_merge(x, 0)
-
-
 @tl.core.builtin
 def exp2(x, _semantic=None):
     """Gives zero for a result under 1e-38. On NVIDIA's GPUs that is one instruction, where keeping it takes four."""

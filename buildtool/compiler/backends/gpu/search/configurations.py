@@ -68,7 +68,7 @@ def reduction(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
     busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
     if is_gemv and (packed := [each[0] for each in map(packed_product, reductions) if each]):
         shapes = gemv_shapes(rows, longest, packed, problem)
-    elif not any(_starts_contiguous(part, along) for part in find(Load, reductions[0])) and rows > 1:
+    elif not any(_starts_contiguous(part, along) for part in _widest_loads(reductions[0])) and rows > 1:
         # Neighbouring rows are neighbours in memory, so a block takes many.
         shapes = [
             (height, min(columns, 2048 // height), 4) for height in ((64, 32) if rows > 1 << 15 else (32, 16, 64))
@@ -113,6 +113,12 @@ def depthwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
 
     found = [{"block": block, "warps": 4, "outputs_per_thread": count} for count in counts for block in (256, 512)]
     return sorted(found, key=cost)
+
+
+def _widest_loads(reduction: Reduce) -> list[Load]:
+    """Not those that many rows share, such as a statistic for each term."""
+    loads = find(Load, reduction)
+    return [each for each in loads if each.free_axes & reduction.free_axes] or loads
 
 
 def _starts_contiguous(element: Load, along: Axis) -> bool:

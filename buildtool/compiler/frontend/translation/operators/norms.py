@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as
+from buildtool.compiler.frontend.translation.builder import Builder, Element, Tensor, element_as
 from buildtool.compiler.frontend.translation.operators.reductions import Reduction
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import along_last, reshaped, transposed
@@ -43,6 +43,34 @@ def layer_norm(
     mean, scale = _standardise(reduction, epsilon)
     result = b.result(lambda *i: _affine((x(*i) - mean.broadcast(*i)) * scale.broadcast(*i), weight, bias, i))
     return result if len(b.results) == 1 else (result, reduction.finish(mean, 1), reduction.finish(scale, 2))
+
+
+@translates("native_layer_norm_backward")
+def layer_norm_backward(b: Builder, gradient: Tensor, x: Tensor, shape: Sequence[Any], *rest: Any) -> Any:
+    """With no intermediate tensors, so that it is one pass along the rows and one down the columns."""
+    (mean, scale, weight, _, wanted), rank = rest, x.rank - len(shape)
+    rows, dtype = Reduction(b, x, range(rank, x.rank)), x.formula.value.dtype
+
+    def normalised(*i: Index) -> Value:
+        return (x(*i) - element_as(mean, dtype, i)) * element_as(scale, dtype, i)
+
+    def scaled(*i: Index) -> Value:
+        return _affine(gradient(*i), weight, None, i)
+
+    def of_parameter(term: Element) -> Tensor:
+        return b.statistic(x.shape[rank:], dtype, lambda *j: b.reduce("add", x.shape[:rank], lambda *i: term(*i, *j)))
+
+    shift, slope = rows.mean(dtype, scaled), rows.mean(dtype, lambda *i: scaled(*i) * normalised(*i))
+
+    def of_x(*i: Index) -> Value:
+        return (scaled(*i) - shift.broadcast(*i) - normalised(*i) * slope.broadcast(*i)) * element_as(scale, dtype, i)
+
+    found = (
+        b.compute(x.shape, x.dtype, of_x),
+        of_parameter(lambda *i: gradient(*i) * normalised(*i)),
+        of_parameter(gradient),
+    )
+    return [each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)]
 
 
 def _group_norm(b: Builder, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Any:
