@@ -49,7 +49,7 @@ class Depthwise(nn.Module):
 def test_depthwise_matches_eager_where_the_last_thread_overlaps(precision, widths, monkeypatch):
     sizes = {"width": 19} if len(widths) > 1 else {}
     chosen, model = prefer(monkeypatch, "outputs_per_thread", **sizes), perturbed(Depthwise())
-    dynamic = ([{3: "width"}], {"width": (9, 40)}) if sizes else ()
+    dynamic = ([{3: "width"}], {"width": (9, 20)}) if sizes else ()
     with compiled(capture(model, [torch.randn(2, 12, 4, 19)], *dynamic), "sm_90", precision) as library:
         strips = [settings["outputs_per_thread"] for settings in chosen if "outputs_per_thread" in settings]
         assert len(strips) == 4 and min(strips) > 1

@@ -363,7 +363,7 @@ class AttendBackward(Operation):
     """One gradient of attention: `weight @ value`, with operands of shape [batch, heads, length, size].
 
     `weight` [batch, heads, rows, keys] is a formula of PAIR_SLOTS, the dot products of each pair's rows. Without a
-    value, the result is `weight`, summed over the batch or heads where the node has one.
+    value, the result is `weight`, summed over equal runs of the batch or heads where the node has fewer.
     """
 
     pairs: tuple[tuple[Formula, ...], ...]

@@ -63,12 +63,12 @@ def _storage_of(node: Node) -> str | None:
 def lower_attention_backward(context: Context, node: Node, backward: AttendBackward) -> None:
     *outer, rows, keys = backward.weight.shape
     kept = node.shape[:2]
-    folded = [whole if part is ONE else ONE for whole, part in zip(outer, kept, strict=True)]
+    folded = [ONE if part is whole else whole // part for whole, part in zip(outer, kept, strict=True)]
     group, fold = Axis("group", product(kept)), Axis("fold", product(folded))
     row, key_axis = Axis("row", rows), Axis("key", keys)
     column = Axis("column", node.shape[3]) if backward.value else key_axis
     place = unflatten(group, kept)
-    head = [mine + step for mine, step in zip(place, unflatten(fold, folded), strict=True)]
+    head = [mine * count + step for mine, count, step in zip(place, folded, unflatten(fold, folded), strict=True)]
     operands = FP32_OPERANDS
     if context.rules.has_narrow_backward:
         operands = choose_operands(context, node, ONE, _storage_of(node))

@@ -226,7 +226,7 @@ def lower_in_any_layout(
 
     def multiply(buffer: str, index: Shape, result: Value) -> None:
         assert isinstance(pair[0], Load) and isinstance(pair[1], Load)
-        body = Gemm(*axes, pair[0], pair[1], operands.arithmetic, (Store(buffer, index, result, TRUE, "set"),))  # type: ignore[call-arg]
+        body = Gemm(*axes, pair[0], pair[1], operands.arithmetic, (Store(buffer, index, result, TRUE, "set"),))  # type: ignore[call-arg, arg-type]
         context.program.nests.append(LoopNest(body, (node.origin,)))
 
     result = result_slot(part, row, column)

@@ -157,7 +157,7 @@ class LoopWriter:
                     values.line(f"vfloat {square}[BT_LANES];")
                     values.line(f"v_load_transposed_{values.kernel.dtypes[load.buffer]}({square}, {source}, rows);")
                 with values.loop(row, "0", "rows"):
-                    values.scopes[-1].names.update(squares)
+                    values.scopes[-1].names.update(squares.items())
                     values.store_all(body.stores, bindings)
         return tasks
 

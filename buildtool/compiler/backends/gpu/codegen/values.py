@@ -24,7 +24,7 @@ from buildtool.compiler.ir.index import (
     spell_index,
     unflatten,
 )
-from buildtool.compiler.ir.kernel import Kernel, Store
+from buildtool.compiler.ir.kernel import Gemm, Kernel, Store
 from buildtool.compiler.ir.term import Term, find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised, Packing
@@ -35,7 +35,7 @@ _ANY_DTYPE = {"abs": "tl.abs", "max": "bt.maximum", "min": "bt.minimum", "where"
 _ANY_DTYPE |= {op: f"bt.{op}" for op in ("quotient", "rest", "shift_left", "shift_right")}
 _FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "exp": "tl.exp", "tanh": "bt.tanh"}
 _FLOAT32 |= {"gelu": "bt.gelu"}
-_FOR_HALVES = {op: f"bt.{op}_for_halves" for op in ("gelu", "sigmoid")}
+_FOR_HALVES = {op: f"bt.{op}_for_halves" for op in ("erf", "exp", "gelu", "sigmoid")}
 _TRITON_TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e4m3fnuz": "float8e4b8"}
 _LONG_SUM = 128  # additions to one float32, beyond which it is kept in double
 _LONGER_FOR_WINDOWS = 4
@@ -56,6 +56,13 @@ def index_bits(kernel: Kernel) -> int:
     indices = [*find(Index, kernel), product(axis.extent for axis in kernel.body.axes)]
     indices += [product(axis.extent for axis in part.axes) for part in find(Reduce, kernel)]
     return 32 if max(index.reach for index in indices) < 2**31 - _TILE_MARGIN else 64
+
+
+def has_coarse_results(kernel: Kernel) -> bool:
+    """Whether all that it stores has 16 bits, or is rounded for the next 8-bit GEMM."""
+    is_quantised = isinstance(kernel.body, Gemm) and kernel.body.arithmetic in ("int8", "fp8")
+    written = [parameter.dtype for parameter in kernel.parameters if parameter.written]
+    return all(dtype in dtypes.HALVES or (is_quantised and dtypes.BYTES[dtype] == 1) for dtype in written)
 
 
 def over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
@@ -108,8 +115,7 @@ class Values(Emitter):
         self._weights = {parameter.name for parameter in kernel.parameters if parameter.constant}
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
-        written = [parameter.dtype for parameter in kernel.parameters if parameter.written]
-        self._float32 = _FLOAT32 | _FOR_HALVES if set(written) <= set(dtypes.HALVES) else _FLOAT32
+        self._float32 = _FLOAT32 | _FOR_HALVES if has_coarse_results(kernel) else _FLOAT32
 
     # ---- PDL's prologue, which runs before the previous kernel ends ----
 

@@ -284,12 +284,28 @@ def gelu(x):
 
 
 @triton.jit
-def gelu_for_halves(x):
+def normal_tail(size):
     """Within 1e-6, which a 16-bit result cannot tell from exact."""
-    size = tl.abs(x)
     power = tl.fma(tl.fma(tl.fma(size, -0.000500255468, 0.00728236057), size, -0.0523432221), size, -0.459414072)
-    tail = exp2(tl.fma(tl.fma(power, size, -1.15105206), size, -1.00000185))
+    return exp2(tl.fma(tl.fma(power, size, -1.15105206), size, -1.00000185))
+
+
+@triton.jit
+def gelu_for_halves(x):
+    tail = normal_tail(tl.abs(x))
     return x * tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
+def erf_for_halves(x):
+    """Near zero, the tail would leave too few digits."""
+    size = tl.fma(normal_tail(tl.abs(x) * 1.41421356), -2.0, 1.0)
+    return tl.where(tl.abs(x) < 0.015, x * 1.12837917, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def exp_for_halves(x):
+    return exp2(x * LOG2_E)
 
 
 @triton.jit

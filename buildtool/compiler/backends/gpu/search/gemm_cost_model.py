@@ -32,6 +32,8 @@ _SPECIALISED_TILES = (
     *((COOPERATIVE, *sides) for sides in ((128, 128), (128, 192), (128, 256), (256, 128), (256, 192))),
     *((PING_PONG, 128, width) for width in (64, 128, 192)),
 )
+_INSTRUCTIONS = {"gelu": 10, "erf": 14, "tanh": 14, "div": 8, "sigmoid": 4, "exp": 2, "reinterpret": 0}
+_CACHED_INSTRUCTIONS = 6000
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
 
@@ -79,6 +81,7 @@ class Costs:
     ws_spill: float = 0.226
     ws_cooperative: float = 0.651  # of a tile's epilogue that is left when both consumers work on it
     ws_memory_byte: float = 0.000458
+    ws_fetch: float = 8.0  # of an instruction that the cache has lost
 
 
 class GemmCostModel:
@@ -109,6 +112,8 @@ class GemmCostModel:
         self.is_guarded = any(operand.guard is not TRUE for operand in (body.left, body.stored_right))
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
+        varying = [part for part in find(Apply, *body.stores) if {body.row, body.column} <= part.free_axes]
+        self.instructions = 2 + sum(_INSTRUCTIONS.get(each.op, 20 if each.op in COSTLY else 1) for each in varying)
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
         self.prefetch = int(target.capability >= 90 and 0 < weights <= MOST_CACHED_BYTES)
@@ -264,6 +269,10 @@ class GemmCostModel:
         result = c.ws_result + c.ws_costly_result * self.is_costly + c.ws_narrow_result * s["epilogue_subtile"]
         read = c.ws_copied_result if s["tma"] > 2 else c.ws_read_result
         result = (result + (read + c.ws_spill * is_cramped) * self.reads_tile) * height * width
+        # Each consumer has its own copy of the epilogue, unrolled over all of a thread's results.
+        code = self.instructions * height * width * s["warp_specialise"] // 128
+        if code > _CACHED_INSTRUCTIONS:
+            result = max(result, c.ws_fetch * code / CONSUMERS)
         if s["warp_specialise"] == COOPERATIVE:
             total = each * (main_loop + c.ws_cooperative * result)
         else:

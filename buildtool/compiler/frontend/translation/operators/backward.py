@@ -14,7 +14,7 @@ from buildtool.compiler.frontend.translation.operators.matmuls import attention_
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
 from buildtool.compiler.frontend.translation.operators.views import expanded
 from buildtool.compiler.ir.graph import NARROWEST_GROUP, Attend, AttendBackward, WeightGradient
-from buildtool.compiler.ir.index import ONE, Index, ceil_divide, maximum, minimum, product
+from buildtool.compiler.ir.index import ONE, Index, Shape, as_index, ceil_divide, maximum, minimum, product
 from buildtool.compiler.ir.value import TRUE, Slot, SlotName, Value, apply, guarded, inside, where
 
 _library = torch.library.Library("buildtool", "FRAGMENT")
@@ -23,6 +23,8 @@ _library.define(
     "bool causal, float? scale, bool of_mask) -> Tensor[]"
 )
 _library.define("weight_gradient(Tensor gradient, Tensor x, Tensor weight, int[] a, int[] b, int[] c) -> Tensor")
+
+_MOST_PARTIAL_SUMS = 1 << 22
 
 
 @torch.library.register_fake("buildtool::attention_backward", lib=_library)
@@ -86,7 +88,14 @@ def attention_backward(b: Builder, gradient: Tensor, result: Tensor, query: Tens
     operation = AttendBackward(
         tuple((left.formula, right.formula) for left, right in both), formula_of(shape, score_gradient), None
     )
-    return [*gradients, _summed_to(b, b.add(operation, (*mask.shape[:2], *shape[2:]), "float32", True), mask)]
+    kept = (_partial_sums(shape) if mask.shape[0] is ONE else batch, mask.shape[1], *shape[2:])
+    return [*gradients, _summed_to(b, b.add(operation, kept, "float32", True), mask)]
+
+
+def _partial_sums(shape: Shape) -> Index:
+    """Into how many equal parts to cut the batch, so that a small bias that many windows share keeps a device busy."""
+    most = max(min(_MOST_PARTIAL_SUMS // max(product(shape[1:]).bounds[1], 1), shape[0].divisor), 1)
+    return as_index(max(count for count in range(1, most + 1) if shape[0].divisor % count == 0))
 
 
 def _summed_to(b: Builder, x: Tensor, like: Tensor) -> Tensor:
@@ -130,7 +139,7 @@ def weight_gradient(b: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *ge
 
     is_narrow = groups is not ONE and min(inputs.bounds[1], columns.bounds[1]) < NARROWEST_GROUP
     if not is_narrow and groups.constant and b.dtype != "float64" and product(places).bounds[0] > 0:
-        operation = WeightGradient(x.formula, gradient.formula, *map(tuple, geometry), groups.constant)  # type: ignore[call-arg]
+        operation = WeightGradient(x.formula, gradient.formula, *map(tuple, geometry), groups.constant)  # type: ignore[call-arg, arg-type]
         return b.add(operation, weight.shape, b.dtype)
 
     def element(*index: Index) -> Value:

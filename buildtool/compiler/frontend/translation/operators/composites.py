@@ -31,7 +31,8 @@ def _median(skips_nan: bool, x: Tensor, dimension: int | None = None, keep: bool
         return x.sort(dimension)
     if skips_nan:
         middle = ((~x.isnan()).sum(dimension, keepdim=True) - 1).clamp_min(0) // 2
-        return _picked(*x.sort(dimension), dimension, middle, keep)
+        values, order = x.sort(dimension)
+        return _picked(values, order, dimension, middle, keep)
     values, positions = x.kthvalue((x.shape[dimension] + 1) // 2, dimension, keep)
     if not x.is_floating_point():
         return values, positions

@@ -292,7 +292,7 @@ def resize_backward(b: Builder, gradient: Tensor, _: Any, name: str, align_corne
 
 def _spread_back(resize: Resize, b: Builder, gradient: Tensor, along: int, scale: Scale) -> Tensor:
     """Each old position gathers from the new ones near it. Its weights are what resizing gives for a one there."""
-    reach = {_linear: 1, _cubic: 2}.get(resize, 0.5)
+    reach = 1 if resize is _linear else 2 if resize is _cubic else 0.5
     taps = minimum(ceil_divide((scale.new + 1) * int(2 * reach), maximum(scale.old - 1, 1)) + 3, scale.new)
     taps = scale.new if scale.old.bounds[0] < 2 and scale.align_corners else taps
     one_hot = Tensor(scale.dtype, formula_of([scale.old] * 2, lambda i, j: cast(inside(i - j, 1), scale.dtype)))

@@ -111,7 +111,7 @@ def _selected(b: Builder, keys: Tensor, first: Index, count: Index) -> Tensor:
 
     chosen = _selected(b, b.compute([*rows, segments], keys.dtype, earliest), ZERO, minimum(first + count, segments))
 
-    def candidate(row: Shape, number: Index) -> tuple[Value, Value]:
+    def candidate(row: Shape, number: Index) -> tuple[Index, Value]:
         position = indirect(chosen(*row, number // size), segments) * size + number % size
         return position, inside(position, length)
 
