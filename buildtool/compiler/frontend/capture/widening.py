@@ -111,7 +111,8 @@ class _SimulatedHalf(TorchFunctionMode):  # type: ignore[misc]
             self.was_asked |= is_narrow
             return self._dtype if is_narrow else args[0].dtype
         name, leaves = getattr(function, "__name__", ""), pytree.tree_leaves((args, kwargs))
-        dtypes = [leaf for leaf in leaves if isinstance(leaf, torch.dtype)]
+        rereads_bits = name == "view" and args[0].element_size() == self._dtype.itemsize
+        dtypes = [leaf for leaf in leaves if isinstance(leaf, torch.dtype) and not rereads_bits]
         args, kwargs = pytree.tree_map(self._as_fp32, (args, kwargs or {})) if dtypes else (args, kwargs or {})
         result = function(*args, **kwargs)
         floats = [leaf for leaf in leaves if _is_fp32(leaf)]
