@@ -24,6 +24,10 @@ class GenerationError(Error):
         return "; ".join(f"prompt {number}: {error}" for number, error in list(self.errors.items())[:3])
 
 
+class OutOfMemoryError(Error):
+    """There is too little memory, or the KV cache has reached its limit."""
+
+
 class UnsupportedError(Error):
     """This machine's CPU, GPU or driver cannot run a package."""
 

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-i", "--input", type=Path, required=True, metavar="FILE", help="a .safetensors or .npz file")
     run.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a .safetensors or .npz file")
 
+    _add_text_commands(command)
+
     bench = command("bench", "running:bench", "measure a package's latency and throughput")
     _add_benchmark_options(bench)
     bench.add_argument("--profile", action="store_true", help="also show the time of each kernel")
@@ -119,6 +121,37 @@ def _parser() -> argparse.ArgumentParser:
     schema.add_argument("which", nargs="?", choices=("recipe", "manifest"), default="recipe")
     command("targets", "describing:targets", "list the targets, and which of them run here")
     return parser
+
+
+def _add_text_commands(command: Callable[[str, str, str], argparse.ArgumentParser]) -> None:
+    generate = command("generate", "answering:generate", "stream a package's answer to a text")
+    _add_package(generate)
+    generate.add_argument("text", metavar="TEXT")
+    generate.add_argument("--max-new-tokens", type=_positive(int), metavar="N", help="default: until the model stops")
+    generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    generate.add_argument("--seed", type=int, metavar="N", help="default: a new one")
+    generate.add_argument("--raw", action="store_true", help="leave out the chat template")
+    generate.add_argument("--threads", type=_positive(int), metavar="N", help="default: the package's")
+
+    serve = command("serve", "answering:serve", "serve packages over HTTP, under their names")
+    serve.add_argument("packages", nargs="+", type=Path, metavar="PACKAGE", help="a package's folder, or a release's")
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 takes a free one")
+    serve.add_argument("--api-key", metavar="KEY", help="require this bearer key (default: $BUILDTOOL_API_KEY)")
+    count: dict[str, Any] = {"type": _positive(int), "metavar": "N"}
+    serve.add_argument("--max-queue", default=256, help="requests for a model before 429 (default: 256)", **count)
+    serve.add_argument("--max-body", metavar="SIZE", help="bytes before 413 (default: 2M of text, or 64M of tensors)")
+    serve.add_argument("--cache-tokens", help="the most that a model's KV cache holds (default: no limit)", **count)
+    serve.add_argument(
+        "--drain-seconds",
+        type=_positive(float),
+        default=30.0,
+        metavar="S",
+        help="to finish after SIGTERM (default: 30)",
+    )
+    serve.add_argument("--precision", help="which precision to take from a release's folder")
+    serve.add_argument("--device", help="cpu, cuda or cuda:N (default: the best that a release has)")
+    serve.add_argument("--threads", help="for each model (default: the package's)", **count)
 
 
 def _add_recipes(parser: argparse.ArgumentParser) -> None:

@@ -35,10 +35,12 @@ def init(options: Namespace) -> None:
     fields = _describe(place, factory, options.subfolder, dict(map(_parse_input, options.input)))
     if folder := timm_folder(fields["model"].get("timm", "")):
         fields["model"]["timm"] = f"local-dir:{os.path.relpath(folder, file.parent)}"
-    elif os.path.exists(place) and "timm" not in fields["model"]:
-        kind = "python" if "python" in fields["model"] else "huggingface"
-        suffix = fields["model"][kind].removeprefix(str(Path(place)) if kind == "python" else place)
-        fields["model"][kind] = os.path.relpath(place, file.parent) + suffix
+    elif "python" in fields["model"]:
+        factory = fields["model"]["python"].removeprefix(str(Path(place)))
+        fields["model"]["python"] = os.path.relpath(place, file.parent) + factory
+    for key in fields["model"].keys() & {"huggingface", "sentence_transformers", "adapter"}:
+        if os.path.isdir(fields["model"][key]):
+            fields["model"][key] = os.path.relpath(fields["model"][key], file.parent)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(_text({"name": name, "version": "0.1.0"}, fields), encoding="utf-8")
     try:
@@ -77,9 +79,7 @@ def _describe(place: str, factory: str, subfolder: str, inputs: dict[str, Any]) 
         return probing.describe_python(Path(place), factory, inputs)
     if is_timm:
         return probing.describe_timm(re.sub("^timm[/:]", "", place), inputs)
-    return probing.describe_huggingface(
-        place, subfolder, inputs, lambda text: print(f"warning: {text}", file=sys.stderr)
-    )
+    return probing.describe_hub_model(place, subfolder, inputs, lambda text: print(f"warning: {text}", file=sys.stderr))
 
 
 def _is_prefixed(name: str) -> bool:

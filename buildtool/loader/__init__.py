@@ -1,6 +1,6 @@
 """Loads built packages. Needs only NumPy: neither torch nor the compiler is imported."""
 
-from buildtool.errors import CancelledError, GenerationError
+from buildtool.errors import CancelledError, GenerationError, OutOfMemoryError
 from buildtool.loader.generation import Sequence
 from buildtool.loader.library import Dim, TensorInfo
 from buildtool.loader.model import Context, Entry, Model, open_model
@@ -14,6 +14,7 @@ __all__ = [
     "Entry",
     "GenerationError",
     "Model",
+    "OutOfMemoryError",
     "Sequence",
     "TensorInfo",
     "bfloat16",

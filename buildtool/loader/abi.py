@@ -23,7 +23,7 @@ VERSION = 1
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, ROCM = 1, 2, 3, 13, 10
 GPUS = (CUDA, CUDA_MANAGED, ROCM)
 WAIT = 1
-UNSUPPORTED, CANCELLED = 3, 8
+UNSUPPORTED, OUT_OF_MEMORY, CANCELLED = 3, 4, 8
 LEGACY_STREAM = 1  # CUDA's name for its default stream, in the driver API and in DLPack
 
 # torch's name for each dtype, and DLPack's code and bits.

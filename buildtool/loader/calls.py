@@ -104,6 +104,7 @@ class ContextHandle:
         model.library.call("context_create", model.pointer, byref(options), byref(self.pointer))
         when_collected(self, model.library.call, "context_destroy", self.pointer)
         self._plans: dict[Hashable, Plan] = {}
+        self.was_used = True
 
     def cancel(self) -> None:
         self.model.library.call("context_cancel", self.pointer)

@@ -27,30 +27,43 @@ _TOKENS_PER_READ = 256
 _STEPS_PER_READ = 8  # Python sees Ctrl-C only between reads
 
 
+class _GeneratorHandle:
+    """Owns a `buildtool_generator`."""
+
+    def __init__(self, model: ModelHandle, cache_tokens: int) -> None:
+        options, self.pointer = abi.GeneratorOptions(cache_tokens=cache_tokens), c_void_p()
+        model.library.call("generator_create", model.pointer, byref(options), byref(self.pointer))
+        when_collected(self, model.library.call, "generator_destroy", self.pointer)
+
+
 class Generator:
-    """Owns a `buildtool_generator`, which is made at its first use in each process."""
+    """Its KV cache is made at its first use in each process."""
 
     def __init__(self, model: ModelHandle, cache_tokens: int) -> None:
         assert model.library.generation
         self.model, self.limits, self._cache_tokens = model, model.library.generation, cache_tokens
-        self._pointers: dict[int, c_void_p] = {}
+        self._made: dict[int, _GeneratorHandle] = {}  # by process
         self._creating = ForkSafeLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self.model, self._cache_tokens)
 
+    def trim(self) -> None:
+        """An open sequence keeps the handle alive, and later ones must then share it."""
+        with self._creating.lock:
+            if os.getpid() in self._made:
+                dropped = weakref.ref(self._made.pop(os.getpid()))
+                if in_use := dropped():
+                    self._made[os.getpid()] = in_use
+
     def sequence(self, encoder_inputs: Mapping[str, Any]) -> Sequence:
         return self._new_sequence(single_input(self.model.library.encoder_input, encoder_inputs))
 
     def _new_sequence(self, source: np.ndarray | None) -> Sequence:
-        library = self.model.library
         with self._creating.lock:
-            if (pointer := self._pointers.get(os.getpid())) is None:
-                options, pointer = abi.GeneratorOptions(cache_tokens=self._cache_tokens), c_void_p()
-                library.call("generator_create", self.model.pointer, byref(options), byref(pointer))
-                when_collected(self, library.call, "generator_destroy", pointer)
-                self._pointers[os.getpid()] = pointer
-        sequence = Sequence(self, "sequence_create", pointer)
+            if (handle := self._made.get(os.getpid())) is None:
+                handle = self._made[os.getpid()] = _GeneratorHandle(self.model, self._cache_tokens)
+        sequence = Sequence(self, handle, "sequence_create", handle.pointer)
         if source is not None:
             sequence._call("sequence_encode", byref(as_tensor(source)))
         return sequence
@@ -115,7 +128,8 @@ class Generator:
 class Sequence:
     """Tokens in the KV cache. Its pages are released when it is closed, or when nothing refers to it any more."""
 
-    def __init__(self, generator: Generator, maker: str, source: c_void_p) -> None:
+    def __init__(self, generator: Generator, cache: _GeneratorHandle | None, maker: str, source: c_void_p) -> None:
+        self._cache = cache
         self._generator, self._library, self._handle = generator, generator.model.library, c_void_p()
         self._library.call(maker, source, byref(self._handle))
         self._lock = threading.RLock()  # so that no thread closes it during another's call
@@ -148,7 +162,7 @@ class Sequence:
     def fork(self) -> Sequence:
         """A copy that shares the pages so far."""
         with self._lock:
-            return Sequence(self._generator, "sequence_fork", self._pointer)
+            return Sequence(self._generator, self._cache, "sequence_fork", self._pointer)
 
     def truncate(self, length: int) -> None:
         self._call("sequence_truncate", integer("length", length, 0, INT32_MAX))
@@ -156,6 +170,7 @@ class Sequence:
     def close(self) -> None:
         with self._lock:
             self._release()
+            self._cache = None
 
     @property
     def _pointer(self) -> c_void_p:

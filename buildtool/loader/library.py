@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from buildtool.errors import CancelledError, Error, UnsupportedError
+from buildtool.errors import CancelledError, Error, OutOfMemoryError, UnsupportedError
 from buildtool.loader import abi
 from buildtool.loader.files import LoadedFile
 
 _ELF_HEADER = struct.Struct("<6s34xQ10xHH")
-_ERRORS = {abi.UNSUPPORTED: UnsupportedError, abi.CANCELLED: CancelledError}
+_ERRORS = {abi.UNSUPPORTED: UnsupportedError, abi.OUT_OF_MEMORY: OutOfMemoryError, abi.CANCELLED: CancelledError}
 
 
 @dataclass(frozen=True)

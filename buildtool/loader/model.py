@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +19,7 @@ from buildtool.loader.calls import ContextHandle, ForkSafeLock, ModelHandle
 from buildtool.loader.library import Library, Signature
 
 _REENTERED = "a signal handler cannot use the context whose call it interrupted, except to cancel it"
+_SPARE_SECONDS = 1.0  # for which a context that a burst of callers left behind may go unused
 
 
 class _OneContext:
@@ -58,6 +62,9 @@ class _OneContext:
     def cancel(self) -> None:
         self._context.cancel()
 
+    def trim(self) -> None:
+        """The context holds the state, and so it stays."""
+
 
 class _ManyContexts:
     """Each caller takes an idle context, or makes another. For models without state."""
@@ -66,6 +73,7 @@ class _ManyContexts:
         self.model, self._options = model, options
         self._all: list[ContextHandle] = []
         self._idle: list[ContextHandle] = []
+        self._timer: threading.Timer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ManyContexts, (self.model, self._options)
@@ -75,17 +83,55 @@ class _ManyContexts:
             context = self._idle.pop()
         except IndexError:
             self._all.append(context := ContextHandle(self.model, self._options))
+            if not (self._timer and self._timer.is_alive()):
+                self._watch_spares()
         try:
             return context.run(signature, values, seconds)
         finally:
+            context.was_used = True
             self._idle.append(context)
 
     def reset(self) -> None:
         """There is no state to reset."""
 
     def cancel(self) -> None:
-        for context in self._all:
+        for context in tuple(self._all):
             context.cancel()
+
+    def trim(self) -> None:
+        self._drop(list(self._idle))
+
+    def _drop(self, contexts: list[ContextHandle]) -> None:
+        while contexts:
+            with contextlib.suppress(ValueError):  # a caller has just taken it
+                self._idle.remove(contexts[-1])
+                self._all.remove(contexts[-1])
+            contexts.pop()
+
+    def _watch_spares(self) -> None:
+        """A timer runs only while there are several contexts, and does not keep the model alive."""
+        self._timer = None
+        if len(self._all) > 1:
+            check = weakref.WeakMethod(self._drop_spares)
+            self._timer = threading.Timer(_SPARE_SECONDS, lambda: (method := check()) and method())
+            self._timer.daemon = True
+            with contextlib.suppress(RuntimeError):  # the system has no more threads, or Python is exiting
+                self._timer.start()
+
+    def _drop_spares(self) -> None:
+        count = len(self._all)
+        self._drop([context for context in self._idle[:-1] if not context.was_used])
+        for context in tuple(self._all):
+            context.was_used = False
+        if len(self._all) < count:
+            _return_freed_memory()
+        self._watch_spares()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what was freed in the middle of a heap."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 class Entry:
@@ -179,6 +225,7 @@ class Model(Context):
         self.has_state = library.has_state
         self.device = f"cuda:{handle.device}" if library.on_gpu else "cpu"
         self.generation = library.generation
+        self.encoder_input = library.encoder_input if library.generation else None
         self._generator = generation.Generator(handle, cache_tokens) if library.generation else None
         steps = library.steps if library.generation else ()
         self.steps = {step.name: Entry(step, self._contexts) for step in steps}  # the generator's own, to profile
@@ -190,6 +237,13 @@ class Model(Context):
         """A context of its own, which starts from the model's initial state."""
         options = abi.ContextOptions(seed=integer("seed", seed, 0, 2**64 - 1), threads=_threads(threads))
         return Context(self._handle.library, _OneContext(self._handle, options))
+
+    def trim(self) -> None:
+        """Frees the workspaces and threads that no call is using, and the KV cache if no sequence is open."""
+        self._contexts.trim()
+        if self._generator:
+            self._generator.trim()
+        _return_freed_memory()
 
     def update_weights(self, path: str | os.PathLike[str]) -> None:
         """Switches to the archive of the same recipe, built from another checkpoint. Running calls keep the old."""

@@ -13,7 +13,7 @@ from buildtool.errors import Error
 from buildtool.formats.schema import PackageFormat
 from buildtool.messages import shown
 
-CHECKSUMS = "SHA256SUMS"
+ASSETS, CHECKSUMS = "assets", "SHA256SUMS"
 RELEASE_WHEEL: PackageFormat = "release-wheel"  # the one format that holds several packages
 
 _PRERELEASE = re.compile(r"(a|alpha|b|beta|rc|dev)[.-]?([0-9]*)")

@@ -21,6 +21,8 @@ def facts(manifest: dict[str, Any]) -> list[tuple[str, str]]:
         ("target", manifest["target"] + (f", {manifest['threads']} threads" if manifest["threads"] else "")),
         ("precision", manifest["precision"]),
         ("model", model + weights.get(source["weights"], "")),
+        *([("licence", source["license"])] if "license" in source else []),
+        *([("assets", ", ".join(manifest["assets"]))] if "assets" in manifest else []),
         *([("generates", _GENERATES.format(**manifest["generation"]))] if "generation" in manifest else []),
         ("requires", ", ".join(requirements)),
         ("tuning", "timed on the target" if manifest["tuning"]["timed"] else "not timed: the cost model's choices"),
@@ -36,6 +38,15 @@ def _tool(name: str, version: str) -> str:
 
 def signature(entry: dict[str, Any]) -> list[tuple[str, str, str]]:
     return [(role, tensor["name"], tensor_text(tensor)) for role in ("input", "output") for tensor in entry[f"{role}s"]]
+
+
+def batching(entry: dict[str, Any]) -> str:
+    """What a server does with the entry's concurrent requests."""
+    if "batch_dim" not in entry:
+        return f"run one request at a time: {entry.get('why_not_batched', 'the package is older than batching')}"
+    if "padding" in entry:
+        return f"batched along {entry['batch_dim']}, and padded along {entry['padding']['dim']}"
+    return f"batched along {entry['batch_dim']} where their shapes are equal: {entry['why_not_padded']}"
 
 
 def memory(manifest: dict[str, Any]) -> list[tuple[str, int]]:

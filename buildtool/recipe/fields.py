@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from buildtool.compiler.frontend.loading.locations import timm_folder
+from buildtool.compiler.frontend.loading.locations import MODULES, timm_folder
 from buildtool.compiler.frontend.request import (
     CalibrationData,
     EntryRequest,
@@ -71,6 +71,7 @@ class Recipe:
     alignment: int
     formats: tuple[PackageFormat, ...]
     variant: str
+    files: tuple[Path, ...] = ()  # to ship in assets/
 
     def export_settings(self) -> dict[str, Any]:
         """Everything that the recipe says about the model and how it is called, under the recipe's own names."""
@@ -96,7 +97,12 @@ def path_of(node: Node, text: str | None = None) -> Path:
 
 
 def is_local_model(node: Node, subfolder: str = "") -> bool:
-    return any(os.path.isfile(path_of(node) / folder / "config.json") for folder in ("", subfolder))
+    names = "config.json", os.path.join(subfolder, "config.json"), MODULES
+    return any(os.path.isfile(path_of(node) / name) for name in names)
+
+
+def is_local_adapter(node: Node) -> bool:
+    return os.path.isdir(path_of(node)) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", node.value)
 
 
 def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recipe:
@@ -168,6 +174,7 @@ def recipe_from(tree: Node, file: Path, coordinates: dict[str, object]) -> Recip
         alignment=package.get("alignment", 16384),
         formats=tuple(sorted(package.get("formats", ["dir"]))),
         variant=package.get("variant", precision.default),
+        files=tuple(locate(node) for _, node in tree.matching("package.files.*")),
     )
 
 
@@ -222,13 +229,16 @@ def _source(model: Node, locate: Any, default_class: str) -> ModelSource:
         name, _, factory = name.rpartition(":")
     elif kind == "huggingface":
         factory = fields.get("class", default_class)
+    elif kind == "sentence_transformers":
+        factory = "AutoModel"
     if kind == "exported" or (kind == "python" and name.endswith(".py")):
         path = locate(node, name)
-    elif kind == "huggingface" and is_local_model(node, subfolder):
+    elif kind in ("huggingface", "sentence_transformers") and is_local_model(node, subfolder):
         path = locate(node)
     elif kind == "timm" and (folder := timm_folder(name)):
         path = locate(node, folder)
     random = fields.get("weights", "").lower() == "random"
+    adapter = model.find("adapter")
     return ModelSource(
         kind=kind,
         name=path.name if path else name,
@@ -243,6 +253,7 @@ def _source(model: Node, locate: Any, default_class: str) -> ModelSource:
         train=fields.get("train", False),
         subfolder=fields.get("subfolder", ""),
         imports=tuple(locate(x) if x.value.endswith(".py") else x.value for _, x in model.matching("imports.*")),
+        adapter=locate(adapter) if adapter and is_local_adapter(adapter) else fields.get("adapter"),
     )
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from buildtool.compiler.frontend.loading.locations import TIMM_PREFIXES, split_timm_name
+from buildtool.compiler.frontend.loading.locations import ADAPTER_CONFIG, MODULES, TIMM_PREFIXES, split_timm_name
 from buildtool.formats.generation import DIMS, GENERATE, STEPS
 from buildtool.messages import shown, suggestion
-from buildtool.recipe.fields import SOURCE_KINDS, calibration_files, is_local_model, path_of
+from buildtool.recipe.fields import SOURCE_KINDS, calibration_files, is_local_adapter, is_local_model, path_of
 from buildtool.recipe.passes import is_own_pass, unknown_passes
 from buildtool.recipe.shapes import parse_extent
 from buildtool.recipe.tree import KeyPath, Mistake, Node, dotted
@@ -25,9 +25,10 @@ MAX_TUNING_POINTS = 64
 _APPLIES_TO = {
     "class": ("huggingface",),
     "subfolder": ("huggingface",),
-    "trust_remote_code": ("huggingface",),
-    "revision": ("huggingface", "timm"),
-    "args": ("huggingface", "timm", "python"),
+    "trust_remote_code": ("huggingface", "sentence_transformers"),
+    "adapter": ("huggingface", "sentence_transformers"),
+    "revision": ("huggingface", "timm", "sentence_transformers"),
+    "args": ("huggingface", "timm", "python", "sentence_transformers"),
     "train": ("huggingface", "timm", "python"),
     "imports": ("exported",),
 }
@@ -95,8 +96,11 @@ class _Checker:
         for key, allowed in _APPLIES_TO.items():
             if key in model and kinds[0] not in allowed:
                 self.report(("model", key), f"this applies only to {' and '.join(allowed)} models; remove it")
-        for path, node in self.each("model.huggingface"):
+        for path, node in self.each("model.huggingface") + self.each("model.sentence_transformers"):
             self.check_huggingface(path, node, model)
+        for path, node in self.each("model.adapter"):
+            if is_local_adapter(node):
+                self.require_file(path, path_of(node) / ADAPTER_CONFIG)
         for path, node in self.each("model.timm"):
             self.check_timm(path, node, model)
 
@@ -116,8 +120,10 @@ class _Checker:
         folder, is_local = path_of(node) / subfolder, is_local_model(node, subfolder)
         if is_local and "revision" in model:
             self.report(("model", "revision"), "a model in a folder has no revisions; remove it")
-        if os.path.isfile(folder / "adapter_config.json") and not os.path.isfile(folder / "config.json"):
-            self.report(path, f"{shown(folder)} is a peft adapter; merge it into its model with merge_and_unload()")
+        if os.path.isfile(folder / ADAPTER_CONFIG) and not os.path.isfile(folder / "config.json"):
+            self.report(path, f"{shown(folder)} is a peft adapter; name its model here, and it in model.adapter")
+        elif path[1] == "sentence_transformers" and os.path.isfile(folder / MODULES):
+            return
         elif is_local or not _HUB_ID.fullmatch(node.value):
             self.require_file(spellings[0][0] if is_local and spellings else path, folder / "config.json")
 
@@ -154,10 +160,14 @@ class _Checker:
                 self.require_file(path, path_of(node))
             else:
                 self.report(path, "expected 'random', a .safetensors file, a sharded .index.json or a .pt file")
-        files = ("model.exported", "samples.*", "model.depends.*", "operators.*.source")
+        files = ("model.exported", "samples.*", "model.depends.*", "operators.*.source", "package.files.*")
         for path, node in (found for field in files for found in self.each(field)):
-            if path[1] != "depends" or not os.path.isdir(path_of(node)):
+            if path[:2] not in (("model", "depends"), ("package", "files")) or not os.path.isdir(path_of(node)):
                 self.require_file(path, path_of(node))
+        shipped: dict[str, Path] = {}
+        for path, node in self.each("package.files.*"):
+            if shipped.setdefault(name := path_of(node).name, path_of(node)) != path_of(node):
+                self.report(path, f"{shown(shipped[name])} also ships as assets/{name}; rename one, or name a folder")
 
     def require_file(self, path: KeyPath, file: Path) -> None:
         if not os.path.isfile(file):
@@ -222,7 +232,7 @@ class _Checker:
     def check_generation(self) -> None:
         if self.tree.find("generate") is None:
             return
-        for kind in ("timm", "exported"):
+        for kind in ("timm", "exported", "sentence_transformers"):
             if self.tree.find("model", kind):
                 self.report(("generate",), f"this needs a transformers model, and model.{kind} gives none")
         for path in (("gradients",), ("model", "train"), ("passes", "add")):

@@ -14,7 +14,7 @@ from buildtool.messages import shown
 from buildtool.package import manifest
 from buildtool.recipe import Recipe
 from buildtool.tasks.engine.digests import digest_of
-from buildtool.tasks.reads.findings import changed_variables
+from buildtool.tasks.reads.findings import change_of, changed_variables
 
 FORMAT = 1
 
@@ -35,29 +35,41 @@ class LockedPackage:
     outputs: dict[str, str | None]
     accuracy: dict[str, Any]
     tuning: str
-    code_commits: dict[str, str] = field(default_factory=dict)  # of remote code, by repository
+    code_commits: dict[str, str] = field(default_factory=dict)  # of remote code and adapters, by repository
     environment: dict[str, str | None] | None = None  # hashes; the first release recorded none
     calibration: str | None = None  # its statistics, so that other machines quantise alike
+    hub_commits: dict[str, str] = field(default_factory=dict)  # of the hub's models that the user's own Python loads
+    assets: dict[str, str] | None = None  # hashes; the first release recorded none
 
     def verdict(self) -> str:
-        return digest_of([self.outputs, self.accuracy])[:12]
+        return digest_of([self.outputs, self.accuracy, self.assets])[:12]
 
-    def require_same_outputs(self, digests: Mapping[str, str | None]) -> None:
-        self._refuse_other_model(
-            [
-                f"the {role} has the hash {str(digest)[:12]}, not {str(self.outputs.get(role))[:12]}"
-                for role, digest in digests.items()
-                if digest != self.outputs.get(role)
-            ]
-        )
+    def require_same_outputs(self, digests: Mapping[str, str | None], hub_commits: Mapping[str, str]) -> None:
+        drift = [
+            f"the {role} has the hash {str(digest)[:12]}, not {str(self.outputs.get(role))[:12]}"
+            for role, digest in digests.items()
+            if digest != self.outputs.get(role)
+        ]
+        self._refuse_other_model(drift, hub_commits)
 
-    def require_tuned(self, kernels: Iterable[str], tuned: Container[str]) -> None:
-        self._refuse_other_model(["the model has other kernels"] * any(kernel not in tuned for kernel in kernels))
+    def require_same_assets(self, digests: Mapping[str, str | None]) -> None:
+        if (locked := self.assets) is not None:
+            states = {name: (locked.get(name), digests.get(name)) for name in sorted({*locked, *digests})}
+            refuse_drift([f"assets/{name} {change_of(*pair)}" for name, pair in states.items() if len(set(pair)) > 1])
 
-    def _refuse_other_model(self, drift: list[str]) -> None:
+    def require_tuned(self, kernels: Iterable[str], tuned: Container[str], hub_commits: Mapping[str, str]) -> None:
+        is_other = any(kernel not in tuned for kernel in kernels)
+        self._refuse_other_model(["the model has other kernels"] * is_other, hub_commits)
+
+    def _refuse_other_model(self, drift: list[str], hub_commits: Mapping[str, str]) -> None:
         # Variables such as tokens and paths differ between machines, so they are listed only once the outputs differ.
         if drift:
-            refuse_drift([*changed_variables(self.environment or {}), *drift])
+            moved = [
+                f"{name} is at {hub_commits[name][:12]} on the hub; load it with revision='{commit}'"
+                for name, commit in self.hub_commits.items()
+                if hub_commits.get(name, commit) != commit
+            ]
+            refuse_drift([*moved, *changed_variables(self.environment or {}), *drift])
 
 
 def lock_path(recipe_file: Path) -> Path:

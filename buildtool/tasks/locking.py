@@ -64,6 +64,8 @@ def record(plan: PackagePlan) -> LockedPackage:
         settings=_settings(planner),
         commit=published["source"]["commit"],
         code_commits=published["source"].get("code_commits", {}),
+        hub_commits=published["source"].get("hub_commits", {}),
+        assets=published.get("assets", {}),
         inputs={label: export.inputs[label] for label in _declared_files(plan)} | found,
         tools=tools_of_package(planner) | export.found_tools,
         outputs={role: (link.outputs | fold.outputs)[name] for role, name in LOCKED_OUTPUTS.items()},

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from buildtool.compiler.frontend.capture.entries import exported_entries
+from buildtool.compiler.frontend.eager.batching import batching_of
 from buildtool.compiler.frontend.eager.cases import STORED_VALUES, reference_cases, with_results
 from buildtool.compiler.frontend.eager.model import EagerModel, checked_entries
 from buildtool.compiler.frontend.eager.ties import StableOrder, may_meet_ties
@@ -28,7 +29,7 @@ from buildtool.reference.cases import WRITTEN, Case, References, write_reference
 def export_model(
     model: torch.nn.Module, request: ExportRequest, folder: Path, progress: Callable[[str, int, int], None]
 ) -> None:
-    """Writes graph.json, dims.json, weights.safetensors and reference.safetensors."""
+    """Writes graph.json, dims.json, batching.json, weights.safetensors and reference.safetensors."""
     entries = exported_entries(model, request, progress) if request.entries else []
     steps, dims = None, request.dims
     if request.generate:
@@ -54,6 +55,7 @@ def export_model(
             else []
         )
         cases = [_with_sizes_from_data(case, graph) for case in cases]
+        (folder / "batching.json").write_text(json.dumps(batching_of(eager, request, graph)))
         for case in generation_cases(steps, len(cases)) if steps else ():
             progress("running eager", 0, 0)
             cases.append(with_results(eager, case, {case.entry: ()}, STORED_VALUES))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from buildtool.compiler.options import Dim, Extent, TensorInput
 
-SourceKind = Literal["huggingface", "timm", "python", "exported"]
+SourceKind = Literal["huggingface", "timm", "python", "exported", "sentence_transformers"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class ModelSource:
     train: bool = False
     subfolder: str = ""
     imports: tuple[Path | str, ...] = ()  # files, and modules' names
+    adapter: Path | str | None = None  # a folder, or a hub id
 
     @property
     def uses_hub(self) -> bool:
@@ -34,7 +35,8 @@ class ModelSource:
             has_hub_config = self.name.lower().startswith(("hf-hub:", "hf_hub:"))
             return self.path is None and (has_hub_config or (not self.random and self.checkpoint is None))
         # The config in a folder may name code on the hub.
-        return self.kind == "huggingface" and (self.path is None or self.trust_remote_code)
+        is_remote = self.path is None or self.trust_remote_code or isinstance(self.adapter, str)
+        return self.kind in ("huggingface", "sentence_transformers") and is_remote
 
 
 @dataclass(frozen=True)

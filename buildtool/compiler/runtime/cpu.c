@@ -69,9 +69,9 @@ buildtool_status bt_device_attach(buildtool_context *context, buildtool_error *e
 void bt_device_detach(buildtool_context *context) {
     bt_pool_destroy(context->frame.backend);
     free(context->frame.flags);
-    free(context->arena.data);
-    free(context->state.data);
-    free(context->staging.data);
+    bt_release_host(&context->arena);
+    bt_release_host(&context->state);
+    bt_release_host(&context->staging);
 }
 
 buildtool_status bt_device_load_state(buildtool_context *context, buildtool_error *error) {

@@ -43,6 +43,7 @@ typedef struct {
 } bt_block;
 
 buildtool_status bt_reserve_host(bt_block *block, size_t bytes, const char *purpose, buildtool_error *error);
+void bt_release_host(bt_block *block);
 
 static inline size_t bt_round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 

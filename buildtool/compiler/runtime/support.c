@@ -62,10 +62,16 @@ buildtool_status bt_copy_out(void *theirs, const void *ours, size_t size, size_t
     return BUILDTOOL_OK;
 }
 
-buildtool_status bt_reserve_host(bt_block *block, size_t bytes, const char *purpose, buildtool_error *error) {
-    if (block->data && bytes <= block->bytes) return BUILDTOOL_OK;
+/* malloc may keep a large block that is freed, once for each thread that had one. */
+void bt_release_host(bt_block *block) {
+    if (block->bytes >= HUGE_PAGE) madvise(block->data, block->bytes, MADV_DONTNEED);
     free(block->data);
     *block = (bt_block){NULL, 0};
+}
+
+buildtool_status bt_reserve_host(bt_block *block, size_t bytes, const char *purpose, buildtool_error *error) {
+    if (block->data && bytes <= block->bytes) return BUILDTOOL_OK;
+    bt_release_host(block);
     size_t alignment = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : BT_BLOCK_ALIGNMENT;
     size_t rounded = bt_round_up(bytes ? bytes : 1, alignment);
     void *data;

@@ -18,5 +18,6 @@ class Reads:
     measured: set[str] = field(default_factory=set)  # files of which it took only the size or the time
     imports: list[Search] = field(default_factory=list)
     variables: set[str] = field(default_factory=set)
+    hub_commits: dict[str, str] = field(default_factory=dict)  # by repository, of the models that it opened
     whole_environment: bool = False
     uses_cwd: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from buildtool.tasks.reads.paths import PathSorter
 from buildtool.tasks.reads.places import Places
 from buildtool.tasks.reads.record import Reads
 from buildtool.tasks.reads.trace import Event, Kind, Trace, mapped_code
+
+_IN_A_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/")
 
 
 @contextlib.contextmanager
@@ -38,6 +41,8 @@ def watching(source: ModelSource, root: Path, named: Iterable[str]) -> Iterator[
     for event in events:
         if event.kind is Kind.VARIABLE and any(event.ctime in span for span in own_code):
             reads.variables.add(event.path)
+    opened = (_IN_A_SNAPSHOT.search(event.path) for event in events if event.kind is Kind.READ and event.mode)
+    reads.hub_commits = dict(sorted({(found[1].replace("--", "/"), found[2]) for found in opened if found}))
     sorter = PathSorter(reads, places, start, hooks.listed_by_importlib)
     sorter.add_all((event for event in events if event.kind is not Kind.VARIABLE), hooks.measured)
     reads.imports = sorted(recorder.searches, key=repr)

@@ -22,6 +22,7 @@ from buildtool.tasks.engine.digests import digest_of
 from buildtool.tasks.engine.task import Job, Task, WorkerCall
 from buildtool.tasks.lock_file import LockedPackage
 from buildtool.tasks.planner import Planner
+from buildtool.tasks.stages.export import HUB_COMMITS
 from buildtool.tasks.stages.lower import read_ir, write_ir
 
 _USUAL_CHUNK = 128  # tokens
@@ -32,7 +33,7 @@ def plan_autotune(planner: Planner, export: Task, lower: Task) -> Task:
     recipe = planner.recipe
     if locked := planner.locked:
         restore, settings = WorkerCall(_restore, (locked,)), {"locked tuning": digest_of(locked.tuning)[:12]}
-        made = {"main.json": lower}
+        made = {"main.json": lower, HUB_COMMITS: export}
         return planner.task("autotune", "autotune", restore, settings=settings, tools={}, made=made, shareable=False)
 
     timed = recipe.autotune != "off" and planner.can_time
@@ -88,7 +89,8 @@ def _restore(job: Job, locked: LockedPackage) -> None:
 
     tuning = serialise.loads(locked.tuning).with_current_keys()
     kernels = read_ir(job.inputs["lower:main.json"]).kernel_names
-    locked.require_tuned((kernel.digest for kernel in kernels), tuning.by_kernel)
+    hub_commits = json.loads(job.inputs[f"export:{HUB_COMMITS}"].read_bytes())
+    locked.require_tuned((kernel.digest for kernel in kernels), tuning.by_kernel, hub_commits)
     write_ir(job.out / "tuning.json", tuning)
 
 

@@ -17,8 +17,14 @@ from buildtool.tasks.engine.task import Found, Job, Run, Stage, Task, WorkerCall
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.stages.revision import plan_revision
 
-_LIBRARIES = {"huggingface": ("transformers",), "timm": ("timm",)}
-_SLOW_IMPORTS = {"huggingface": ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")}
+HUB_COMMITS = "hub_commits.json"
+
+_LIBRARIES: dict[str, tuple[str, ...]] = {"huggingface": ("transformers",), "timm": ("timm",)}
+_LIBRARIES["sentence_transformers"] = ("transformers", "sentence-transformers")
+_SLOW_IMPORTS: dict[str, tuple[str, ...]] = {
+    "huggingface": ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
+}
+_SLOW_IMPORTS["sentence_transformers"] = (*_SLOW_IMPORTS["huggingface"], "sentence_transformers")
 # They differ between checkouts. What a model really reads from one is found like any other read.
 _VERSION_CONTROL = frozenset({".git", ".hg", ".svn"})
 _MARKS_OF_TOOLS = ("pyvenv.cfg", "CACHEDIR.TAG")  # of a virtual environment, and of a cache such as pytest's
@@ -71,14 +77,15 @@ def _strings_in(value: Any) -> Iterator[str]:
 
 
 def model_tools(planner: Planner) -> dict[str, str]:
-    libraries = _LIBRARIES.get(planner.recipe.export.source.kind, ())
+    source = planner.recipe.export.source
+    libraries = _LIBRARIES.get(source.kind, ()) + (("peft",) if source.adapter else ())
     return planner.tools.own("front end") | planner.tools.versions("torch", *libraries)
 
 
 def model_call(recipe: Recipe, function: Callable[..., Any], *arguments: Any) -> WorkerCall:
     source = recipe.export.source
-    imports = ("torch", "torch._dynamo", "torch.export._trace", "buildtool.compiler.frontend.export")
-    imports += _SLOW_IMPORTS.get(source.kind, _LIBRARIES.get(source.kind, ()))  # type: ignore[assignment]
+    imports: tuple[str, ...] = ("torch", "torch._dynamo", "torch.export._trace", "buildtool.compiler.frontend.export")
+    imports += _SLOW_IMPORTS.get(source.kind, _LIBRARIES.get(source.kind, ()))
     return WorkerCall(function, (recipe.export, recipe.file.parent, *arguments), imports, recipe.cc)
 
 
@@ -86,9 +93,11 @@ def model_files(recipe: Recipe) -> dict[str, Path]:
     """The files that the recipe says the model is made from. What else it reads is found by running it."""
     source = recipe.export.source
     named: list[tuple[Path, list[Path]]] = [(path, [path]) for path in recipe.export.samples]
-    named += [(path, list(_files_in(path)) if path.is_dir() else [path]) for path in recipe.depends]
+    named += [(path, list(files_in(path)) if path.is_dir() else [path]) for path in recipe.depends]
     if source.path:
         named.append((source.path, folder_files(source) if source.path.is_dir() else [source.path]))
+    if isinstance(source.adapter, Path):
+        named.append((source.adapter, sorted(source.adapter.glob("adapter_*.*"))))
     if source.checkpoint:
         named.append((source.checkpoint, [source.checkpoint, *_shards(source.checkpoint)]))
     return {
@@ -98,7 +107,7 @@ def model_files(recipe: Recipe) -> dict[str, Path]:
     }
 
 
-def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if folder.resolve() in above:  # a link that leads back up
         return
     for path in sorted(folder.iterdir()):
@@ -107,7 +116,7 @@ def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         if not path.is_dir():
             yield path
         elif os.access(path, os.R_OK | os.X_OK) and not any((path / mark).exists() for mark in _MARKS_OF_TOOLS):
-            yield from _files_in(path, (*above, folder.resolve()))
+            yield from files_in(path, (*above, folder.resolve()))
 
 
 def _shards(checkpoint: Path) -> list[Path]:
@@ -130,6 +139,7 @@ def with_model(job: Job, request: ExportRequest, root: Path | None, use: Callabl
     source = request.source
     named = [os.path.expanduser(text) for text in _strings_in(source.args) if text.startswith(("/", "~/"))]
     named += [str(path if path.is_dir() else path.parent) for path in (source.path, source.checkpoint) if path]
+    named += [str(source.adapter)] if isinstance(source.adapter, Path) else []
     with watching(source, root or source.folder, named) as (recorder, reads):
         model = load_model(request.source, commit, recorder, job.warn)
         if not any(entry.loss for entry in request.entries):
@@ -153,4 +163,6 @@ def _export(job: Job, request: ExportRequest, root: Path | None) -> Found:
             if names := settings_left_out(model):
                 job.warn(f"generate: the package does not apply {', '.join(names)} from the model's generation_config")
 
-    return with_model(job, request, root, export)
+    found = with_model(job, request, root, export)
+    (job.out / HUB_COMMITS).write_text(json.dumps({} if request.source.uses_hub else found.reads.hub_commits))
+    return found

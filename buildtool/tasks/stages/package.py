@@ -20,7 +20,8 @@ from buildtool.tasks.engine.task import Found, Job, Run, Task, WorkerCall
 from buildtool.tasks.engine.tools import SOURCE
 from buildtool.tasks.planner import Planner
 from buildtool.tasks.stages import gate
-from buildtool.tasks.stages.export import model_tools
+from buildtool.tasks.stages.assets import GATHERED, LICENCE, add_assets, own_files, plan_assets
+from buildtool.tasks.stages.export import HUB_COMMITS, model_tools
 from buildtool.tasks.stages.lower import read_ir
 from buildtool.tasks.stages.quantise import SCALES
 
@@ -65,7 +66,9 @@ def plan_package(
         head_start=tuple(partial(_compile_early, recipe.cc, source) for source in runtime_sources),
     )
     made = {"library.so": link, "header.h": link, "description.json": link}
-    made |= {"archive.safetensors": fold, "weights.safetensors": export}
+    made |= {"archive.safetensors": fold, "weights.safetensors": export, "batching.json": export}
+    made |= plan_assets(planner) | {HUB_COMMITS: export}
+    own = own_files(recipe)
     if recipe.export.source.uses_hub:
         made["commit"] = export.needs[0]
     if quantise:  # the gate may measure again
@@ -74,7 +77,7 @@ def plan_package(
     publish = planner.task(
         "publish",
         "package",
-        partial(_publish, planner, made),
+        partial(_publish, planner, made, own),
         settings={
             "version": recipe.version,
             **recipe.precision.settings(),
@@ -89,6 +92,7 @@ def plan_package(
         },
         tools=tools_of_package(planner) | planner.tools.own("packaging"),
         made=made,
+        files={f"{contents.ASSETS}/{name}": path for name, path in own.items()} or None,
         shareable=False,
     )
     return PackagePlan(planner, export, lower, autotune, quantise, fold, link, publish)
@@ -121,25 +125,40 @@ def _provenance(planner: Planner) -> dict[str, Any]:
     return {"kind": source.kind, "name": source.name, "weights": weights}
 
 
-def _publish(planner: Planner, made: dict[str, Task], run: Run) -> Found:
+def _source(planner: Planner, part: dict[str, Path], run: Run) -> dict[str, Any]:
+    commits = Commits.parse(part["commit"].read_text() if "commit" in part else None)
+    optional = {
+        "code_commits": commits.code,
+        "hub_commits": json.loads(part[HUB_COMMITS].read_bytes()),
+        "license": LICENCE in part and json.loads(part[LICENCE].read_bytes()),
+    }
+    always = {"commit": commits.model, "weights_sha256": run.digest(part["weights.safetensors"])}
+    return _provenance(planner) | always | {key: value for key, value in optional.items() if value}
+
+
+def _publish(planner: Planner, made: dict[str, Task], own: dict[str, Path], run: Run) -> Found:
     recipe, identity = planner.recipe, identity_of(planner)
     part = {name: task.folder / name for name, task in made.items()}
+    source = _source(planner, part, run)
     if planner.locked:
-        planner.locked.require_same_outputs({role: run.digest(part[name]) for role, name in LOCKED_OUTPUTS.items()})
+        digests = {role: run.digest(part[name]) for role, name in LOCKED_OUTPUTS.items()}
+        planner.locked.require_same_outputs(digests, source.get("hub_commits", {}))
 
     run.progress("assembling", 0, 0)
     folder = run.out / "package"
     contents.assemble(folder, identity, {role: part[name] for role, name in _PARTS.items()}, run.copy)
-    description = json.loads(part["description.json"].read_bytes())
-    commits = Commits.parse(part["commit"].read_text() if "commit" in part else None)
+    assets = add_assets(folder, part.get(GATHERED), own, run)
+    if planner.locked:
+        planner.locked.require_same_assets(assets)
+    description, batching = (json.loads(part[name].read_bytes()) for name in ("description.json", "batching.json"))
+    description["entries"] = [entry | batching.get(entry["name"], {}) for entry in description["entries"]]
     fields = manifest.compose(
         identity,
         folder,
         description,
         threads=recipe.threads,
-        source=_provenance(planner)
-        | {"commit": commits.model, "weights_sha256": run.digest(part["weights.safetensors"])}
-        | ({"code_commits": commits.code} if commits.code else {}),
+        source=source,
+        **({"assets": assets} if assets else {}),
         built_with=tools_of_package(planner),
         alignment=recipe.alignment,
         accuracy=gate.limits(planner, description, part),

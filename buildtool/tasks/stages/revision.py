@@ -26,6 +26,8 @@ def plan_revision(planner: Planner) -> Task:
     settings |= {f"model.args.{key}": source.args[key] for key in _CHOOSING_ARGS if key in source.args}
     if subfolder := subfolder_of(source):
         settings["model.subfolder"] = subfolder
+    if isinstance(source.adapter, str):
+        settings["model.adapter"] = source.adapter
     if source.trust_remote_code:
         settings["model.class"] = source.factory
     files = {}

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from buildtool.compiler.frontend.loading.locations import Commits, split_timm_name, subfolder_of
+from buildtool.compiler.frontend.loading.locations import (
+    ADAPTER_CONFIG,
+    MODULES,
+    Commits,
+    split_timm_name,
+    subfolder_of,
+)
 from buildtool.compiler.frontend.request import ModelSource
 from buildtool.errors import Error
 from buildtool.messages import shown, suggestion
@@ -33,6 +39,7 @@ def require_extra(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
+        name = name.replace("_", "-")
         raise Error(
             f"this model needs {name} ({error}); install buildtool with its '{name}' extra, or run: pip install {name}"
         ) from None
@@ -92,7 +99,10 @@ def resolve_commit(source: ModelSource, known: Commits | None = None) -> str:
     if importlib.util.find_spec("transformers") is None:
         require_extra("transformers")
     if source.path is None and commit is None:
-        commit = _commit_of(config_file(source, source.revision))
+        listing = source.kind == "sentence_transformers" and file_if_any(source, source.name, MODULES, source.revision)
+        commit = _commit_of(listing or config_file(source, source.revision))
+    if isinstance(source.adapter, str) and source.adapter not in code:
+        code[source.adapter] = _commit_of(_fetch(source, source.adapter, ADAPTER_CONFIG, None))
     revision = source.args.get("code_revision")
     for each in remote_code(source, commit).values():
         follows_model = each.repository == source.name and source.path is None and revision is None
@@ -121,6 +131,13 @@ def remote_code(source: ModelSource, commit: str | None) -> dict[str, RemoteCode
         }
     except (ValueError, TypeError, AttributeError) as error:
         raise Error(f"cannot read the auto_map of {shown(file)}: {error}") from None
+
+
+def file_if_any(source: ModelSource, repository: str, file: str, revision: str | None) -> Path | None:
+    try:
+        return _fetch(source, repository, file, revision)
+    except Error:
+        return None
 
 
 def _fetch(source: ModelSource, repository: str, file: str, revision: str | None) -> Path:

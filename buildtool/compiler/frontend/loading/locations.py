@@ -10,16 +10,30 @@ from buildtool.compiler.frontend.request import ModelSource, SourceKind
 TIMM_PREFIXES = ("hf-hub", "local-dir")
 CHECKPOINTS: dict[SourceKind, tuple[str, ...]] = {
     "huggingface": (".safetensors", ".bin"),
+    "sentence_transformers": (".safetensors", ".bin"),
     "timm": (".safetensors", ".bin", ".pth", ".tar"),
 }
+ADAPTER_CONFIG, MODULES, MODEL_CARD = "adapter_config.json", "modules.json", "README.md"
+TOKENIZER_FILES = frozenset(
+    {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"}
+    | {"vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"}
+    | {"source.spm", "target.spm", "normalizer.json"}
+)
+ASSET_PATTERNS = (
+    *sorted(TOKENIZER_FILES),
+    *("chat_template.jinja", "chat_template.json", "config.json", "generation_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *(MODULES, "sentence_bert_config.json", "config_sentence_transformers.json", "[1-9]_*/config.json"),
+    *(MODEL_CARD, "LICEN[CS]E", "LICEN[CS]E.md", "LICEN[CS]E.txt", "NOTICE"),
+)
 
 
 @dataclass(frozen=True)
 class Commits:
-    """What a model is pinned to. As text, it is the model's commit, then a line for each repository of its code."""
+    """What a model is pinned to. As text, it is the model's commit, then a line for each other repository."""
 
     model: str | None = None  # None for a model in a folder
-    code: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)  # of remote code, and of an adapter
 
     @classmethod
     def parse(cls, text: str | None) -> Commits:
@@ -52,3 +66,8 @@ def folder_files(source: ModelSource) -> list[Path]:
     suffixes = (".json", ".py", *(() if source.random or source.checkpoint else CHECKPOINTS[source.kind]))
     inner = (file for file in (source.path / subfolder_of(source)).iterdir() if file.suffix in suffixes)
     return sorted({*inner, *source.path.glob("*.py")})
+
+
+def asset_files(folder: Path) -> dict[str, Path]:
+    found = (file for pattern in ASSET_PATTERNS for file in sorted(folder.glob(pattern)) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file for file in found}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import importlib.util
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,8 +16,10 @@ import torch
 
 from buildtool.compiler.frontend.blame import blamed_on_model, summary
 from buildtool.compiler.frontend.loading import hub
+from buildtool.compiler.frontend.loading.adapters import Adapter
 from buildtool.compiler.frontend.loading.image_sides import MOST_TRIED_PARAMETERS, with_dynamic_sides
-from buildtool.compiler.frontend.loading.locations import CHECKPOINTS, timm_folder
+from buildtool.compiler.frontend.loading.locations import ADAPTER_CONFIG, CHECKPOINTS, MODULES, timm_folder
+from buildtool.compiler.frontend.loading.sentence_models import modules_of
 from buildtool.compiler.frontend.loading.user_code import ImportRecorder
 from buildtool.compiler.frontend.request import GenerateRequest, ModelSource, SourceKind
 from buildtool.errors import CompileError, Error
@@ -29,6 +33,15 @@ _DIMS = {
     "seq": {"max": 128, "tune": [64]},
     "samples": {"min": 1600, "max": 160000, "multiple_of": 320, "tune": [16000]},
 }
+_ADAPTER_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_LAST_LAYER = re.compile(r"(classifier|score|classifier\.out_proj)\.weight")
 _ASK_FOR_INPUTS = "describe each with --input, such as --input 'x=float32[batch,16]'"
 
 
@@ -53,7 +66,53 @@ def _has_checkpoint(folder: Path, kind: SourceKind) -> bool:
     return any(file.suffix in CHECKPOINTS[kind] for file in folder.iterdir())
 
 
-def describe_huggingface(place: str, subfolder: str, inputs: Fields, warn: Callable[[str], None]) -> Fields:
+def describe_hub_model(place: str, subfolder: str, inputs: Fields, warn: Callable[[str], None]) -> Fields:
+    """A transformers model, a sentence-transformers one or a peft adapter, in a folder or on the hub."""
+    source = ModelSource("sentence_transformers", place, Path(), Path(place) if Path(place).is_dir() else None)
+
+    def has(name: str) -> bool:
+        return (source.path / name).is_file() if source.path else bool(hub.file_if_any(source, place, name, None))
+
+    if not subfolder and not has("config.json") and has(ADAPTER_CONFIG):
+        return _describe_adapter(source.path or place, inputs, warn)
+    with blamed_on_model(f"cannot read the {MODULES} of {place}"):
+        modules = [] if subfolder else modules_of(source, None)
+        has_pooling = any(module["type"].endswith(".Pooling") for module in modules)
+    if has_pooling and not importlib.util.find_spec("sentence_transformers"):
+        warn("the recipe has no sentence_embedding; for that, run `pip install sentence-transformers` and init again")
+    elif has_pooling:
+        fields = _describe_transformers(place, modules[0]["path"], inputs, warn, "AutoModel")
+        return _for_many_texts(fields) | {"model": {"sentence_transformers": place}}
+    return _describe_transformers(place, subfolder, inputs, warn)
+
+
+def _describe_adapter(place: Path | str, inputs: Fields, warn: Callable[[str], None]) -> Fields:
+    with blamed_on_model(f"cannot read the adapter {place}"):
+        adapter = Adapter(place, None, {})
+    base, task = adapter.config.base_model_name_or_path, adapter.config.task_type
+    if not base:
+        raise Error(f"{place} does not name its model; run init on that, and add model.adapter to its recipe")
+    saved_by = (adapter.config.auto_mapping or {}).get("base_model_class")
+    class_name = _ADAPTER_CLASSES.get(getattr(task, "value", task), saved_by)
+    if class_name in (None, "AutoModel"):
+        fields = describe_hub_model(base, "", inputs, warn)
+        fields["model"] |= {"class": class_name} if class_name and "class" in fields["model"] else {}
+    else:
+        fields = _describe_transformers(base, "", inputs, warn, class_name)
+    fields["model"]["adapter"] = str(place)
+    heads = [value for name, value in adapter.tensors.items() if _LAST_LAYER.fullmatch(name)]
+    return fields | {"model": fields["model"] | ({"args": {"num_labels": len(heads[0])}} if heads else {})}
+
+
+def _for_many_texts(fields: Fields) -> Fields:
+    """Short texts are served in batches."""
+    dims = fields.get("dims", {})
+    return fields | ({"dims": dims | {"batch": {"max": 32, "tune": [1, 8]}}} if "batch" in dims else {})
+
+
+def _describe_transformers(
+    place: str, subfolder: str, inputs: Fields, warn: Callable[[str], None], class_name: str | None = None
+) -> Fields:
     transformers = hub.require_extra("transformers")
     is_folder = Path(place).is_dir()
     if is_folder and not Path(place, subfolder, "config.json").is_file():
@@ -65,9 +124,10 @@ def describe_huggingface(place: str, subfolder: str, inputs: Fields, warn: Calla
         access = {"revision": commit, "subfolder": subfolder, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(place, **access)
         # The class that saved the checkpoint is the one for its task.
-        saved_by = next((name for name in config.architectures or () if hasattr(transformers, name)), None)
-        kind = getattr(transformers, saved_by) if saved_by else transformers.MODEL_MAPPING[type(config)]
-    model = {"huggingface": place, **({"subfolder": subfolder} if subfolder else {}), "class": saved_by or "AutoModel"}
+        known = (name for name in (class_name, *(config.architectures or ())) if name and hasattr(transformers, name))
+        kind = getattr(transformers, saved_by := next(known, "AutoModel"))
+        kind = kind._model_mapping[type(config)] if hasattr(kind, "_model_mapping") else kind
+    model = {"huggingface": place, **({"subfolder": subfolder} if subfolder else {}), "class": saved_by}
     if is_folder and not _has_checkpoint(Path(place, subfolder), "huggingface"):
         model["weights"] = "random"
     limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_target_positions"))
@@ -77,6 +137,7 @@ def describe_huggingface(place: str, subfolder: str, inputs: Fields, warn: Calla
     text = {"max": longest, "tune": [min(128, longest)]}
     fields = _recipe(model, inputs or _transformers_inputs(kind, config), {"seq": text, "target_seq": text})
     fields = fields if inputs else with_dynamic_sides(fields, partial(_untrained, kind, config))
+    fields = _for_many_texts(fields) if kind.__name__.endswith("ForSequenceClassification") else fields
     return fields | ({"generate": {}} if _generates(kind, config, warn) else {})
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,11 @@ _ADVICE = "Check the config and model.class. To cut layers on purpose, set their
 
 
 class TransformersLoader:
-    def __init__(self, source: ModelSource, commits: Commits, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, source: ModelSource, commits: Commits, warn: Callable[[str], None], adapted: Container[str] = ()
+    ) -> None:
+        """`adapted` names the weights that an adapter will replace."""
+        self._adapted = adapted
         self._transformers = transformers = hub.require_extra("transformers")
         if source.factory and not hasattr(transformers, source.factory):
             classes = [name for name in dir(transformers) if "Model" in name or "For" in name]
@@ -140,7 +144,7 @@ class TransformersLoader:
     def _from_folder(self, has_adapter: bool) -> tuple[Any, Report]:
         if has_adapter and not importlib.util.find_spec("peft"):
             raise Error(
-                f"{self._label} holds a peft adapter, which transformers would ignore; merge it with peft's "
+                f"{self._label} holds a peft adapter, which transformers would ignore; install peft, merge it with "
                 "merge_and_unload(), or name the weights to build in model.weights"
             )
         model, report = self._class.from_pretrained(
@@ -201,7 +205,7 @@ class TransformersLoader:
         return model, report
 
     def _require_fit(self, model: Any, report: Report) -> None:
-        if mismatched := sorted(report["mismatched_keys"]):
+        if mismatched := sorted(each for each in report["mismatched_keys"] if each[0] not in self._adapted):
             sizes = some_of(f"{name} is {list(saved)}, not {list(own)}" for name, saved, own in mismatched)
             cause = key_names.diagnosis(report["unexpected_keys"])
             raise Error(f"{self._label} does not fit the model: size mismatch: {sizes}{cause}")
@@ -211,7 +215,7 @@ class TransformersLoader:
         # What a checkpoint holds in place of missing weights shows what went wrong, wherever it belongs.
         unused = unused if needed else transformers_keys.unused_in_body(model, unused, missing, self._alternatives)
         require_fit(self._label, needed, unused, _ADVICE)
-        if missing:
+        if missing := [name for name in missing if name not in self._adapted]:
             self._warn(
                 f"{self._source.name} has no weights for {some_of(missing)}, so they are random; check model.class"
             )

@@ -1,0 +1,1 @@
+"""`buildtool serve`: HTTP above the loader. Needs the `serve` extra, but not torch."""
