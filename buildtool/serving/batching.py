@@ -1,14 +1,17 @@
 """Runs an entry's concurrent requests together, as far as its build has shown that to be harmless.
 
-Nothing waits for a batch to fill: a call takes what has queued up during the one before it.
+Nothing waits for a batch to fill: a call takes what has queued up during the one before it. While more is
+queued than one call takes, a CPU runs two calls at once, each on half its threads. A call's threads all wait for one
+that the event loop has displaced, so this halves what the work of HTTP costs the model.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +34,7 @@ class _Costs:
     step: int  # lengths are rounded up to this, since each shape has a CUDA graph of its own
 
 
-_CPU, _GPU = _Costs(16, 1024, 1), _Costs(1024, 32768, 16)
+_CPU, _GPU = _Costs(8, 1024, 1), _Costs(1024, 32768, 16)
 
 
 @dataclass(eq=False)
@@ -45,8 +48,9 @@ class _Job:
 
 
 class Batcher:
-    def __init__(self, model: Model, entry: Entry, described: dict[str, Any]) -> None:
-        """`described` is the entry in the manifest."""
+    def __init__(self, model: Model, entry: Entry, described: dict[str, Any], threads: int = 1) -> None:
+        """`described` is the entry in the manifest, and `threads` are those that a call has."""
+        self._model, self._threads = model, threads
         self.entry, self._costs = entry, _CPU if model.device == "cpu" else _GPU
         self._batch: Dim | None = model.dims.get(described.get("batch_dim", ""))
         self.pad_values: dict[str, int] = described.get("padding", {}).get("values", {})
@@ -57,7 +61,9 @@ class Batcher:
         self._halves = {info.name for info in entry.inputs if info.dtype == "bfloat16"}
         self._rows_seen = metrics.batch_rows.labels(model.name)
         self._queue: list[_Job] = []
-        self._has_work, self._has_thread = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._most_lanes = 2 if self._costs is _CPU and threads > 1 and self._batch else 1
+        self._lanes = self._taken = 0  # its threads; and how much of the CPU their calls have, in lanes
 
     @property
     def most_rows(self) -> int:
@@ -67,12 +73,13 @@ class Batcher:
         """A job whose future is cancelled before its turn never runs."""
         loop = asyncio.get_running_loop()
         jobs = [self._classified(_Job(inputs, outputs, loop.create_future())) for inputs in requests]
-        with self._has_work:
-            if not self._has_thread:
+        with self._changed:
+            while self._lanes < min(self._most_lanes, len(self._queue) + len(jobs)):
                 threading.Thread(target=self._work, args=(loop,), name="batcher", daemon=True).start()
-                self._has_thread = True
+                self._lanes += 1
             self._queue += jobs
-            self._has_work.notify()
+            if self._taken < self._most_lanes:
+                self._changed.notify()
         return [job.future for job in jobs]
 
     def warm_up(self) -> None:
@@ -82,7 +89,9 @@ class Batcher:
             rows = min(self._batch.max, max(self._costs.most_tokens // (self._length.max if self._length else 1), 1))
             with contextlib.suppress(Error, TypeError):
                 kinds = {info.name: info.dtype.replace("bfloat", "uint") for info in self.entry.inputs}
-                self._call({name: np.ones((rows, *shape[1:]), kinds[name]) for name, shape in shapes.items()})
+                self._call(
+                    self.entry, {name: np.ones((rows, *shape[1:]), kinds[name]) for name, shape in shapes.items()}
+                )
 
     def _classified(self, job: _Job) -> _Job:
         """Whatever the library might refuse for its shapes runs alone, and so gets the library's own error."""
@@ -102,44 +111,66 @@ class Batcher:
         return job
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
-        while jobs := self._next_batch():
-            results = self._run(jobs)
+        @functools.cache
+        def entry_with(share: int) -> Entry:
+            if share == self._most_lanes:
+                return self.entry
+            return self._model.context(threads=self._threads // 2).entries[self.entry.name]
+
+        while turn := self._next_turn():
+            jobs, share = turn
+            results = self._run(functools.partial(entry_with, share), jobs)
+            with self._changed:
+                self._taken -= share
             with contextlib.suppress(RuntimeError):  # the server has stopped
                 loop.call_soon_threadsafe(_deliver, jobs, results)
-            del jobs, results
+            del turn, jobs, results
+
+    def _next_turn(self) -> tuple[list[_Job], int] | None:
+        """A batch, and its share of the CPU."""
+
+        def can_start() -> bool:
+            self._queue = [job for job in self._queue if not job.future.cancelled()]
+            return bool(self._queue) and self._taken < self._most_lanes
+
+        with self._changed:
+            if not self._changed.wait_for(can_start, _IDLE_SECONDS):
+                self._lanes -= 1
+                return None
+            jobs = self._next_batch()
+            share = 1 if self._taken or (self._queue and self._lanes > 1) else self._most_lanes
+            self._taken += share
+            if self._queue:
+                self._changed.notify()
+            return jobs, share
 
     def _next_batch(self) -> list[_Job]:
         """The oldest job, with those whose lengths are nearest to its own."""
-        with self._has_work:
-            while not (queue := [job for job in self._queue if not job.future.cancelled()]):
-                self._queue.clear()
-                if not self._has_work.wait_for(lambda: self._queue, _IDLE_SECONDS):
-                    self._has_thread = False
-                    return []
-            first, costs = queue[0], self._costs
-            chosen, rows, length = [first], first.rows, first.length
-            alike = [job for job in queue[1:_LONGEST_SEARCH] if job.key == first.key is not None]
-            for job in sorted(alike, key=lambda job: abs(job.length - first.length)):
-                more, longer = rows + job.rows, max(length, job.length)
-                padding = more * longer - rows * length - job.rows * job.length
-                if more <= self.most_rows and more * longer <= costs.most_tokens and padding <= costs.call:
-                    chosen.append(job)
-                    rows, length = more, longer
-            self._queue = [job for job in queue if job not in chosen]
-            return chosen
+        queue = self._queue
+        first, costs = queue[0], self._costs
+        chosen, rows, length = [first], first.rows, first.length
+        alike = [job for job in queue[1:_LONGEST_SEARCH] if job.key == first.key is not None]
+        for job in sorted(alike, key=lambda job: abs(job.length - first.length)):
+            more, longer = rows + job.rows, max(length, job.length)
+            padding = more * longer - rows * length - job.rows * job.length
+            if more <= self.most_rows and more * longer <= costs.most_tokens and padding <= costs.call:
+                chosen.append(job)
+                rows, length = more, longer
+        self._queue = [job for job in queue if job not in chosen]
+        return chosen
 
-    def _run(self, jobs: list[_Job]) -> list[Tensors | Exception]:
+    def _run(self, entry: Callable[[], Entry], jobs: list[_Job]) -> list[Tensors | Exception]:
         try:
-            outputs = self._call(self._joined(jobs))
+            outputs = self._call(entry(), self._joined(jobs))
             self._rows_seen.observe(sum(job.rows for job in jobs))
             starts = np.cumsum([0, *(job.rows for job in jobs)])
             return [self._part(outputs, job, int(start)) for job, start in zip(jobs, starts, strict=False)]
         except Exception as error:
             # One bad index fails a whole call.
-            return [error] if len(jobs) == 1 else [result for job in jobs for result in self._run([job])]
+            return [error] if len(jobs) == 1 else [result for job in jobs for result in self._run(entry, [job])]
 
-    def _call(self, inputs: Tensors) -> Tensors:
-        return self.entry(**inputs | {name: bfloat16(inputs[name]) for name in self._halves})
+    def _call(self, entry: Entry, inputs: Tensors) -> Tensors:
+        return entry(**inputs | {name: bfloat16(inputs[name]) for name in self._halves})
 
     def _joined(self, jobs: list[_Job]) -> Tensors:
         length = max(job.length for job in jobs)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from buildtool import loader
+from buildtool.cores import usable_cores
 from buildtool.errors import Error, UsageError
 from buildtool.formats.generation import GENERATE
 from buildtool.messages import shown, suggestion
@@ -37,8 +38,9 @@ class Served:
         if model.has_state:
             raise Error(f"{model.name} keeps state between calls, which its clients would share; it cannot be served")
         self.created = int((folder / manifest.FILE).stat().st_mtime)
+        threads = min(settings.threads or fields["threads"] or usable_cores(), usable_cores())
         described = {entry["name"]: entry for entry in fields["entries"] if entry["name"] in model.entries}
-        self.batchers = {name: Batcher(model, model.entries[name], entry) for name, entry in described.items()}
+        self.batchers = {name: Batcher(model, model.entries[name], entry, threads) for name, entry in described.items()}
         self.notes = [f"{name} is {summary.batching(entry)}" for name, entry in described.items()]
         self.streams = model.generation and Streams(model.name, model.generation.max_sequences)
         names = [*self.batchers] or [GENERATE]

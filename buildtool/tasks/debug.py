@@ -14,12 +14,12 @@ from buildtool import host
 from buildtool.compiler.frontend.request import ExportRequest
 from buildtool.compiler.options import LowerOptions, TuneOptions
 from buildtool.compiler.precision import Precision
+from buildtool.cores import usable_cores
 from buildtool.errors import Error, UsageError
 from buildtool.messages import suggestion
 from buildtool.recipe import Recipe
 from buildtool.targets import GpuTarget, why_not_quantised
 from buildtool.tasks.engine import folders
-from buildtool.tasks.engine.cores import usable_cores
 from buildtool.tasks.engine.task import Job, WorkerCall
 from buildtool.tasks.engine.workers import workers_for_build
 from buildtool.tasks.stages.autotune import tuning_points

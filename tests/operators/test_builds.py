@@ -192,7 +192,7 @@ torch._decomp.register_decomposition(torch.ops.saved.twice.default)(lambda x: x 
 def test_a_saved_program_from_a_gpu_that_needs_an_import(project):
     class Saved(torch.nn.Linear):
         def forward(self, x):
-            return torch.ops.saved.twice(super().forward(x)) + torch.arange(3, device=x.device)
+            return torch.ops.saved.twice(super().forward(x)) + torch.arange(3, device=x.device) * torch.tensor([2.0])
 
     Path("own.py").write_text(OWN)
     exec(OWN, {"__name__": "own"})

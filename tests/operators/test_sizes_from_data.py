@@ -83,6 +83,17 @@ def test_items_are_sizes_and_their_asserts_are_checks(target):
             assert_matches(library(*inputs), eager(Function(window), *inputs))
 
 
+def test_a_check_of_a_tensor_runs_in_the_library():
+    def checked(x, sides):
+        torch._check_tensor_all(sides.prod() == x.shape[0])
+        return x * 2
+
+    with built(checked, [x := randn(6, 2), torch.tensor([2, 3])]) as library:
+        assert_matches(library(x, torch.tensor([6, 1])), [x * 2])
+        with pytest.raises(Error, match=r"range|Runtime assertion"):
+            library(x, torch.tensor([2, 2]))
+
+
 def test_a_size_without_a_bound_gets_a_default_one():
     def unbounded(x, times):
         count = times.max().item()

@@ -12,8 +12,8 @@ from support import tasks_that_ran, tree
 import buildtool
 from buildtool.compiler.toolchain import environment
 from buildtool.compiler.toolchain.own_source import OwnSource
+from buildtool.cores import usable_cores
 from buildtool.tasks.engine import tools
-from buildtool.tasks.engine.cores import usable_cores
 
 PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
 

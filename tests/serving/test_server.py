@@ -21,7 +21,6 @@ from buildtool.serving import metrics
 from buildtool.serving.batching import Batcher
 from serving.servers import answer_on, eventually, serving
 
-pytestmark = pytest.mark.xdist_group("server")
 MODEL = """\
 import torch
 
@@ -151,7 +150,7 @@ def test_only_independent_rows_share_a_call_and_a_bad_one_fails_alone(built):
     model, described = buildtool.load(built.path), {each["name"]: each for each in manifest.read(built.path)["entries"]}
 
     async def results(entry, requests):
-        batcher = Batcher(model, model.entries[entry], described[entry])
+        batcher = Batcher(model, model.entries[entry], described[entry], threads=2)
         futures = batcher.submit(requests, [described[entry]["outputs"][0]["name"]])
         return await asyncio.gather(*futures, return_exceptions=True)
 

@@ -20,7 +20,6 @@ from serving import models
 from serving.models import TEXTS
 from serving.servers import eventually, serving
 
-pytestmark = pytest.mark.xdist_group("text routes")
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXTS[1]}]
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 

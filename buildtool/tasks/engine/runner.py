@@ -19,9 +19,9 @@ from doit.reporter import ZeroReporter
 from doit.runner import MThreadRunner, Runner
 from doit.task import Task as DoitTask
 
+from buildtool.cores import usable_cores
 from buildtool.errors import Error
 from buildtool.messages import os_failure, shown
-from buildtool.tasks.engine.cores import usable_cores
 from buildtool.tasks.engine.digests import Digests
 from buildtool.tasks.engine.folders import replace_folder
 from buildtool.tasks.engine.head_starts import HeadStarts

@@ -25,6 +25,10 @@ class SavedProgram(torch.nn.Module):
         register_quantised_operators()
         program = read_program(path)
         self.module = program.module()
+        # `torch.tensor(...)` leaves one of these, and a second trace refuses it because the constant is then a view.
+        for node in self.module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach_.default):
+            node.target = torch.ops.aten.detach.default
+        self.module.recompile()
         self.in_spec = program.call_spec.in_spec
         self.bounds = program.range_constraints
 

@@ -16,7 +16,7 @@ from buildtool.compiler.frontend.torch_internals import bounds_of, expression_of
 from buildtool.compiler.frontend.translation.builder import UNBOUNDED, Builder, Scalar, Unsupported, element_as
 from buildtool.compiler.frontend.translation.float_sizes import exact_rounding
 from buildtool.compiler.ir.index import Index, Symbol, as_index, ceil_divide, maximum, minimum, product, total
-from buildtool.compiler.ir.value import Value, apply, cast, const, from_index
+from buildtool.compiler.ir.value import Value, apply, cast, const, from_index, where
 from buildtool.compiler.options import Extent
 
 _RELATIONS = {"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le"}
@@ -199,6 +199,9 @@ class SizeTranslator:
             raise UnknownSize("a number that depends on data")
         if kind in ("BooleanTrue", "BooleanFalse"):
             return const(bool(expression), "bool")
+        if kind == "Piecewise" and len(expression.args) == 2:  # a truth value as an integer
+            (chosen, condition), (otherwise, _) = expression.args
+            return where(self.value(condition), self.value(chosen), self.value(otherwise))
         if getattr(expression, "is_integer", False):
             try:
                 return from_index(self._index(expression))

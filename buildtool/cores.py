@@ -1,4 +1,4 @@
-"""How many compilers can run at once."""
+"""How many cores this process can keep busy."""
 
 from __future__ import annotations
 
