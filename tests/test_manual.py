@@ -11,6 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from serving import models
+from serving.servers import serving
+from transformers import BertForSequenceClassification
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -101,3 +104,27 @@ def test_the_architecture_page_quotes_the_real_ir_and_code(project, monkeypatch)
     assert len(excerpts) == 5
     assert [line for body in excerpts for line in body.splitlines() if line != "..." and line not in written] == []
     assert set(re.findall(r"`(\d\d-\w+\.ir)`", section)) <= {file.name for file in files}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/serving.md"])
+def test_the_first_screens_run_with_small_models(page, project):
+    """A folder takes the place of the hub's model of its name."""
+    models.sentence_model(project.folder / "sentence-transformers/all-MiniLM-L6-v2")
+    models.chat_model(project.folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    models.bert(project.folder / "cross-encoder/ms-marco-MiniLM-L6-v2", BertForSequenceClassification, num_labels=1)
+    with contextlib.ExitStack() as stack:
+        url, asked = "", 0
+        for _, kind, body in BLOCK.findall((ROOT / page).read_text()):
+            body = body.replace("http://127.0.0.1:8000", url)
+            if kind == "python":
+                exec(body, {})
+            for line in body.splitlines() if kind == "sh" else ():
+                if line.startswith("buildtool serve"):
+                    url = stack.enter_context(serving(*line.split()[2:-1])).url
+                elif not line.startswith("pip "):
+                    status, printed = run_line(
+                        project, line + " --set autotune=off" * line.startswith("buildtool build")
+                    )
+                    assert status == 0, printed
+                    asked += line.startswith("curl")
+    assert asked

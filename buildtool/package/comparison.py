@@ -51,6 +51,10 @@ def _package(old: Manifest, new: Manifest) -> Iterator[Change]:
         for key in {**old[group], **new[group]}:
             if key not in ("cpu_features", "weights_sha256") and old[group].get(key) != new[group].get(key):
                 yield Change("package", f"{group}.{key}: {old[group].get(key)} -> {new[group].get(key)}")
+    before, after = old.get("assets", {}), new.get("assets", {})
+    for name in (name for name in sorted(before | after) if before.get(name) != after.get(name)):
+        change = "is new" if name not in before else "changed" if name in after else "is gone"
+        yield Change("package", f"assets/{name} {change}")
 
 
 def _signature(old: Manifest, new: Manifest) -> Iterator[Change]:

@@ -1,6 +1,7 @@
 """Assets, adapters, and the commits of models that the user's own Python loads."""
 
 import json
+import shutil
 import tarfile
 import zipfile
 
@@ -43,7 +44,9 @@ def test_own_files_are_in_every_form_and_in_the_lock(project):
     assert (package.path / "assets/labels.txt").read_text() == "cat\ndog\n"
     with pytest.raises(buildtool.Error, match=r"assets/labels\.txt changed"):
         project.build(locked=True)
+    shutil.copytree(package.path, "old")
     assert tasks_that_ran(project.build()) - {"autotune"} == {"publish"}
+    assert "assets/labels.txt changed" in project.cli("diff", "old", package.path).out
     assert project.cli("verify", package.path).status == 0
     project.write("extra/labels.txt", "")
     project.set(package={"files": ["labels.txt", "extra/labels.txt", "lables.txt"]})

@@ -83,7 +83,9 @@ def _combined(a, b, OP: tl.constexpr):
 
 @triton.jit
 def _scanned(x, OP: tl.constexpr):
-    if OP == "add":
+    if OP == "add" and x.dtype == tl.float32:  # Triton does not say in which order it adds
+        return tl.cumsum(x.to(tl.float64), 1).to(x.dtype)
+    elif OP == "add":
         return tl.cumsum(x, 1).to(x.dtype)
     elif OP == "mul":
         return tl.cumprod(x, 1)
