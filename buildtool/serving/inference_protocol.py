@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -79,7 +80,7 @@ async def _live(call: Call) -> Response:
 
 async def _ready(call: Call) -> Response:
     """The server listens only once every package is loaded."""
-    return json_response({"ready": True})
+    return json_response({"live": True, "ready": True})
 
 
 async def _model_ready(call: Call) -> Response:
@@ -115,7 +116,7 @@ async def _infer(call: Call) -> Response:
     else:
         results = await served.batchers[entry].submit([tensors], [*as_binary])[0]
     heading = {"model_name": call.request.path_params["name"], "model_version": served.model.version}
-    heading |= {} if request.id is None else {"id": request.id}
+    heading["id"] = secrets.token_hex(12) if request.id is None else request.id
     is_large = sum(value.size for name, value in results.items() if not as_binary[name]) > 16_384
     return await call.computed(_answer, heading, results, as_binary, is_large=is_large)
 
