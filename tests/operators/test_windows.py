@@ -63,6 +63,7 @@ def test_gradients_of_grid_sample(tmp_path, padding):
 def test_lanes_that_are_masked_gathered_or_transposed(target, dtype):
     def moved(x):
         pads = [functional.pad(x, (3, 2), mode) for mode in ("constant", "reflect", "replicate", "circular")]
+        pads += [functional.pad(x, (-1, 2), mode) for mode in ("constant", "reflect", "replicate", "circular")]
         spread = x.flip(-1), x[..., ::2] + 1, x[..., ::5] + 1, x.repeat_interleave(3, -1), x.roll(5, -1)
         return pads, spread, x.mT + 1, torch.stack([x, -x, x], -1), x.gather(-1, x.long().abs() % x.shape[-1])
 

@@ -226,8 +226,8 @@ for _name, _weights in {"hann": (0.5, 0.5), "hamming": (0.54, 0.46), "blackman":
 
 @decomposes("pad")
 def pad_circularly(x: Tensor, padding: Any, mode: str = "constant", value: Any = None) -> Any:
-    """Torch's own copies each margin, and with it the whole tensor."""
-    if mode != "circular":
+    """Torch's own copies each margin, and with it the whole tensor. It stays for padding that may crop."""
+    if mode != "circular" or not all(isinstance(each, int) and each >= 0 for each in padding):
         return NotImplemented
     for back, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
         size = x.shape[-back]
