@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from buildtool import loader
 from buildtool.errors import Error, UsageError
+from buildtool.loader.generation import why_no_generation
 from buildtool.package.contents import ASSETS
 from buildtool.recipe.spelling import parse_size
 
@@ -29,7 +30,7 @@ def generate(options: Namespace) -> None:
     folder = loader.find_package(options.package, options.precision)
     model = loader.load(folder, threads=options.threads)
     if model.generation is None:
-        raise Error(f"{model.name} does not generate text; build it with 'generate' in its recipe")
+        raise Error(why_no_generation(model.name))
     if not (folder / ASSETS / tokenizer.FILE).is_file():
         raise Error(tokenizer.why_no_tokenizer(model.name))
     reader = tokenizer.Tokenizer(folder / ASSETS)

@@ -27,6 +27,10 @@ _TOKENS_PER_READ = 256
 _STEPS_PER_READ = 8  # Python sees Ctrl-C only between reads
 
 
+def why_no_generation(name: str) -> str:
+    return f"{name} does not generate text; build it with 'generate' in its recipe"
+
+
 class _GeneratorHandle:
     """Owns a `buildtool_generator`."""
 

@@ -295,7 +295,7 @@ class Model(Context):
     @property
     def _generating(self) -> generation.Generator:
         if self._generator is None:
-            raise Error(f"{self.name} does not generate text; build it with 'generate' in its recipe")
+            raise Error(generation.why_no_generation(self.name))
         return self._generator
 
 

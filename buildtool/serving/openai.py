@@ -46,12 +46,12 @@ async def _model(call: Call) -> Response:
 async def _embeddings(call: Call) -> Response:
     body = await call.computed(parsed, bodies.Embeddings, call.body)
     served = call.admit(body.model)
-    if served.tokenizer and (encoder := served.encoder_with(EMBEDDING)) is None:
+    served.require_tokenizer()
+    if (encoder := served.encoder_with(EMBEDDING)) is None:
         raise Error(
             f"{body.model} has no entry from tokens to a '{EMBEDDING}'; build it with model.sentence_transformers, "
             "or give that name to your own model's output"
         )
-    assert encoder
     if body.dimensions not in (None, width := encoder.widths[EMBEDDING]):
         raise Refusal(400, f"dimensions: {body.model} gives {width}, and cannot shorten them", "dimensions")
     inputs: list[Any] = list(body.input)
@@ -78,7 +78,10 @@ async def _completions(call: Call) -> Response:
 
     def prompts() -> list[Prompt]:
         given: list[Any] = list(body.prompt)
-        return [Prompt.of_text(served.tokenizer, each) if isinstance(each, str) else Prompt(each) for each in given]
+        return [
+            Prompt.of_text(served.require_tokenizer(), each) if isinstance(each, str) else Prompt(each)
+            for each in given
+        ]
 
     return await _Answer(served, body, await call.computed(prompts)).response(call)
 
@@ -87,7 +90,7 @@ async def _chat(call: Call) -> Response:
     body = await call.computed(parsed, bodies.Chat, call.body)
     served, messages = call.admit(body.model), [message.for_template() for message in body.messages]
     served.require_generation()
-    prompt = await call.computed(Prompt.of_chat, served.tokenizer, messages, body.chat_template_kwargs)
+    prompt = await call.computed(Prompt.of_chat, served.require_tokenizer(), messages, body.chat_template_kwargs)
     return await _Answer(served, body, [prompt]).response(call)
 
 
@@ -97,7 +100,7 @@ class _Answer:
         self._choices = [
             Completion(
                 served.model,
-                served.tokenizer,
+                served.require_tokenizer(),
                 prompt,
                 body.max_tokens,
                 [body.stop] if isinstance(body.stop, str) else body.stop,

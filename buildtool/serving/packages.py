@@ -14,6 +14,7 @@ from buildtool import loader
 from buildtool.cores import usable_cores
 from buildtool.errors import Error, UsageError
 from buildtool.formats.generation import GENERATE
+from buildtool.loader.generation import why_no_generation
 from buildtool.messages import shown, suggestion
 from buildtool.package import contents, manifest, summary
 from buildtool.serving import metrics
@@ -48,19 +49,18 @@ class Served:
         assets = folder / contents.ASSETS
         self._tokenizer = tokenizer.Tokenizer(assets) if (assets / tokenizer.FILE).is_file() else None
         for_text = [each for each in self.batchers.values() if self._tokenizer and takes_text(each)]
-        self.encoders = [Encoder(model, each, self.tokenizer, assets) for each in for_text]
+        self.encoders = [Encoder(model, each, self.require_tokenizer(), assets) for each in for_text]
         for batcher in self.batchers.values():
             batcher.warm_up()
 
-    @property
-    def tokenizer(self) -> tokenizer.Tokenizer:
+    def require_tokenizer(self) -> tokenizer.Tokenizer:
         if self._tokenizer is None:
             raise Error(tokenizer.why_no_tokenizer(self.model.name))
         return self._tokenizer
 
     def require_generation(self) -> Streams:
         if not self.streams:
-            raise Error(f"{self.model.name} does not generate text; build it with 'generate' in its recipe")
+            raise Error(why_no_generation(self.model.name))
         return self.streams
 
     def encoder_with(self, output: str) -> Encoder | None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from buildtool.errors import Error
 from buildtool.loader import Model
+from buildtool.loader.generation import why_no_generation
 from buildtool.text.streaming import Detokenizer, StopStrings
 from buildtool.text.tokenizer import Tokenizer
 
@@ -50,7 +51,7 @@ class Completion:
         **sampling: Any,
     ) -> None:
         if (limits := model.generation) is None:
-            raise Error(f"{model.name} does not generate text; build it with 'generate' in its recipe")
+            raise Error(why_no_generation(model.name))
         if limits.encoder_input not in ("", "input_ids"):
             raise Error(f"{model.name} takes {limits.encoder_input}, and not text")
         length = len(prompt.tokens)

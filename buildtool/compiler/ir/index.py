@@ -244,6 +244,10 @@ def product(parts: Iterable[IndexLike]) -> Index:
     return result
 
 
+def power_of_two(size: int) -> int:
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
 def ceil_divide(top: IndexLike, bottom: IndexLike) -> Index:
     return (as_index(top) + bottom - 1) // bottom
 

@@ -18,6 +18,7 @@ from buildtool.compiler.ir.index import (
     dense_strides,
     flatten,
     minimum,
+    power_of_two,
     product,
 )
 from buildtool.compiler.ir.kernel import Routine, Store, UserKernel, result_slot
@@ -53,7 +54,7 @@ def lower_sort(context: Context, node: Node, sort: Sort) -> None:
 
 
 def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length: Index) -> Buffer:
-    run = tile = min(_power_of_two(length), _SORTED_TILE)
+    run = tile = min(power_of_two(length.bounds[1]), _SORTED_TILE)
     height, tiles, bits = max(_BLOCK // tile, 1), ceil_divide(length, tile), tile.bit_length() - 1
     runs, warps = _scratch(context, node, f"runs of {run}", rows * length), height * tile // 256
     _launch(
@@ -98,8 +99,8 @@ def _split(order: list[int], dimension: int) -> tuple[list[int], list[int]]:
 def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer, y: Buffer, sizes: Sequence[Index]) -> None:
     """Reduce, then scan: unlike a single pass with look-back, it gives the same bits each time."""
     lines, length, inner = sizes
-    neighbours = min(_power_of_two(inner), _NEIGHBOURS)
-    tile = min(_power_of_two(length), _SCANNED_TILE // neighbours)
+    neighbours = min(power_of_two(inner.bounds[1]), _NEIGHBOURS)
+    tile = min(power_of_two(length.bounds[1]), _SCANNED_TILE // neighbours)
     height, tiles = max(_BLOCK // tile, neighbours), ceil_divide(length, tile)
 
     def launch(stage: str, result: Buffer, earlier: Buffer) -> None:
@@ -122,10 +123,6 @@ def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer, y: Buffer, 
     launch("totals", totals, x)
     _scan_by_tiles(context, node, op, totals, earlier, (lines, tiles, ONE))
     launch("carry", y, earlier)
-
-
-def _power_of_two(size: Index) -> int:
-    return 1 << (max(size.bounds[1], 1) - 1).bit_length()
 
 
 def _calls_c(context: Context, node: Node) -> bool:

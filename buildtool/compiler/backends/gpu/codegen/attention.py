@@ -7,9 +7,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
-from buildtool.compiler.backends.gpu.codegen.values import power_of_two
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT, Writer, tma_supports
-from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, ceil_divide, lies_below, maximum, minimum, unflatten
+from buildtool.compiler.ir.index import (
+    ONE,
+    Axis,
+    Index,
+    as_index,
+    ceil_divide,
+    lies_below,
+    maximum,
+    minimum,
+    power_of_two,
+    unflatten,
+)
 from buildtool.compiler.ir.kernel import Attention, Kernel
 from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.value import (

@@ -7,10 +7,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
-from buildtool.compiler.backends.gpu.codegen.values import power_of_two
 from buildtool.compiler.backends.gpu.codegen.writer import Writer, tma_supports
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_divide, minimum, unflatten
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_divide, minimum, power_of_two, unflatten
 from buildtool.compiler.ir.kernel import Gemm, Kernel, Store
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import TRUE, Load, Slot

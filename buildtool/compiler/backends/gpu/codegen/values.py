@@ -20,6 +20,7 @@ from buildtool.compiler.ir.index import (
     Indirect,
     Symbol,
     never_negative,
+    power_of_two,
     product,
     spell_index,
     unflatten,
@@ -41,10 +42,6 @@ _LONG_SUM = 128  # additions to one float32, beyond which it is kept in double
 _LONGER_FOR_WINDOWS = 4
 _UNROLLED = 9
 _TILE_MARGIN = 1 << 24  # lanes past the end of a block still compute their indices
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (max(size, 1) - 1).bit_length()
 
 
 def triton_type(dtype: str) -> str:

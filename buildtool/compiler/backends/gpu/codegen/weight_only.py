@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter
 from buildtool.compiler.backends.gpu.codegen.grouped_gemm import GroupedGemmWriter
-from buildtool.compiler.backends.gpu.codegen.values import power_of_two, triton_type
-from buildtool.compiler.ir.index import ZERO, Axis, ceil_divide
+from buildtool.compiler.backends.gpu.codegen.values import triton_type
+from buildtool.compiler.ir.index import ZERO, Axis, ceil_divide, power_of_two
 from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.weight_formats import Dequantised, Packing
 

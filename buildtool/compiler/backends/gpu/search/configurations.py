@@ -8,14 +8,14 @@ from buildtool.compiler.backends.gpu.codegen.attention import padded
 from buildtool.compiler.backends.gpu.codegen.loops import gemv_weights
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, WGMMA_ROWS
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
-from buildtool.compiler.backends.gpu.codegen.values import is_window, packed_product, power_of_two
+from buildtool.compiler.backends.gpu.codegen.values import is_window, packed_product
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import FEW_ROWS, GemmCostModel
 from buildtool.compiler.backends.gpu.search.weight_only import gemv_shapes
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import PAGE
-from buildtool.compiler.ir.index import ONE, ZERO, Axis, product
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, power_of_two, product
 from buildtool.compiler.ir.kernel import (
     LONGEST_HELD_ROW,
     Attention,

@@ -16,10 +16,9 @@ from buildtool.compiler.backends.gpu.codegen.specialised_gemm import (
     finished_width,
     pieces_read_ahead,
 )
-from buildtool.compiler.backends.gpu.codegen.values import power_of_two
 from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE
+from buildtool.compiler.ir.index import ONE, power_of_two
 from buildtool.compiler.ir.kernel import Gemm, Kernel
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load

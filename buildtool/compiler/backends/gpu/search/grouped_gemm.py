@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.gpu.codegen.grouped_gemm import stacked_matrices
-from buildtool.compiler.backends.gpu.codegen.values import power_of_two
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import MOST_CACHED_BYTES, GemmCostModel
 from buildtool.compiler.backends.ranking import Problem, Settings
+from buildtool.compiler.ir.index import power_of_two
 from buildtool.compiler.ir.kernel import GroupedGemm, Kernel
 from buildtool.targets import GpuTarget
 

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from buildtool.compiler.backends.gpu.codegen.signature import most_split_tiles
-from buildtool.compiler.backends.gpu.codegen.values import power_of_two
 from buildtool.compiler.backends.gpu.search.gemm_cost_model import FEW_ROWS
 from buildtool.compiler.backends.ranking import Problem, Settings, varied_best
 from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.index import power_of_two
 from buildtool.compiler.ir.kernel import Gemm, GroupedGemm, Kernel, Loop
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.targets import GpuTarget
