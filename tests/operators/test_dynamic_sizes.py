@@ -30,6 +30,16 @@ def windows(self, x, n):
     return functional.pad(x, (0, 0, 0, -n % 8)).view(2, -1, 8, 4).softmax(2).flatten(1, 2)[:, :n]
 
 
+def rounded(_, x, n):
+    up, beyond = functional.pad(x, (0, 0, 1, (7 - (n + 1) % 7) % 7)), functional.pad(x, (0, 0, 0, 3 - 2 * n % 3))
+    return up.view(2, -1, 7, 4).sum(2), beyond, x.new_ones(n + 5 - n % 5).view(-1, 5), x.new_ones(n + n % 4)
+
+
+def patches(_, x, n):
+    settings = {"kernel_size": (2, 3), "stride": (2, 2), "padding": (0, 1)}
+    return functional.fold(functional.unfold(x[None], **settings).sin(), (n, 4), **settings)
+
+
 def resized(self, x, n):
     return functional.interpolate(x.mT, scale_factor=0.7, mode="linear")
 
@@ -44,6 +54,9 @@ def branching(self, x, n):
         (lambda self, x, n: self.layer(x[:, :16]) + x[:, -16:], 1, 1),
         (windows, 1, 1),
         (chunks, 1, 1),
+        (rounded, 1, 1),
+        (patches, 2, 1),
+        (lambda _, x, n: x * max((n + 2) / (n + 1), 1.0), 1, 1),
         (lambda _, x, n: x.topk(int(float(n) * 0.7), 1)[0], 2, 1),
         (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
         (lambda _, x, n: x[:, : int(math.sqrt(n))] * 2, 1, 1),

@@ -127,6 +127,14 @@ def test_a_python_loop_over_a_dynamic_size(tmp_path, function, where):
     assert len(entry.graphs) == 1 and not any(isinstance(step, Bind | Enter) for step in entry.steps)
 
 
+def test_a_loop_over_uneven_chunks_is_unrolled(tmp_path):
+    def uneven(_, x, n):
+        return torch.cat([x[:, start : start + 32].softmax(1) for start in range(0, n, 32)], 1)
+
+    built = compile_module(Loop(uneven), tmp_path, {"x": ("float32", [2, "n", 4])}, {"n": 50})
+    built.assert_matches_eager()
+
+
 def counts_in_python(_, x, n):
     for number, t in enumerate(range(n)):
         x = x + x[:, t, None] / (number + 1)

@@ -1,8 +1,11 @@
 """Sizes and branches that depend on data, and the model's own asserts."""
 
+import runpy
+
 import pytest
 import torch
 from compiler.harness import assert_matches, eager, perturbed
+from support.modules import compile_module
 
 from buildtool.compiler.options import OPTIONAL_PASSES
 from buildtool.errors import Error
@@ -92,6 +95,44 @@ def test_a_check_of_a_tensor_runs_in_the_library():
         assert_matches(library(x, torch.tensor([6, 1])), [x * 2])
         with pytest.raises(Error, match=r"range|Runtime assertion"):
             library(x, torch.tensor([2, 2]))
+
+
+VALIDATES = """
+def validates(x):
+    assert (x > -50).all() and x.abs().max().item() < 90, f"{x} is out of range"
+    if x.isnan().any() or not x.sum() != 7:
+        raise ValueError("refused")
+    return x * 2
+"""
+
+
+def test_pythons_checks_of_data_run_in_the_library(tmp_path):
+    (file := tmp_path / "data.py").write_text(VALIDATES)  # pytest would rewrite the assert
+    validates = runpy.run_path(str(file))["validates"]
+
+    class Validating(torch.nn.Module):
+        def forward(self, x):
+            return validates(x)
+
+    library = compile_module(Validating(), tmp_path, {"x": ("float32", ["n"])}, {"n": 9}).model
+    torch.testing.assert_close(library(x := randn(5))["output_0"], x * 2)
+    for values, message in ([-60.0], r"data.py:\d+: assert \(x > -50"), ([95.0], "90"), ([3.0, 4.0], "if x.isnan"):
+        with pytest.raises(Error, match=message):
+            library(torch.tensor(values))
+
+
+def test_a_check_that_the_model_catches_is_a_branch(tmp_path):
+    class Catching(torch.nn.Module):
+        def forward(self, x):
+            try:
+                if x.sum() > 1000:
+                    raise ValueError
+            except ValueError:
+                return -x
+            return x
+
+    with pytest.raises(Error, match="cannot follow Python's branches"):
+        compile_module(Catching(), tmp_path, {"x": ("float32", [3])})
 
 
 def test_a_size_without_a_bound_gets_a_default_one():

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from buildtool.compiler.frontend.capture.entries import exported_entries
+from buildtool.compiler.frontend.capture.padded_sizes import multiples_as_products
 from buildtool.compiler.frontend.eager.batching import batching_of
 from buildtool.compiler.frontend.eager.cases import STORED_VALUES, reference_cases, with_results
 from buildtool.compiler.frontend.eager.model import EagerModel, checked_entries
@@ -65,7 +66,8 @@ def export_model(
 def translated(
     model: torch.nn.Module, entries: Sequence[ExportedEntry], request: ExportRequest, watch: bool = False
 ) -> tuple[Graph, dict[str, torch.Tensor]]:
-    graph, weights = translate(entries, request.dims, request.operators, watch)
+    with multiples_as_products():
+        graph, weights = translate(entries, request.dims, request.operators, watch)
     return replace(graph, layers=layers_of(model)), weights
 
 

@@ -21,16 +21,19 @@ from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.compiler import assume_constant_result, is_dynamo_compiling
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
+    "FloorDiv",
     "HigherOrderOperator",
     "OpOverload",
     "PythonPrinter",
@@ -201,6 +204,18 @@ def size_oblivious() -> Any:
     return patch("torch.fx.experimental._config.backed_size_oblivious", True)
 
 
+def depends_on_data(value: Any) -> bool:
+    """Whether only a run can tell the value of a traced tensor or number."""
+    if isinstance(value, torch.Tensor):
+        return isinstance(value, FakeTensor) and value.constant is None
+    return not value.node.has_hint()
+
+
+def drop_asserts_on_dims(shape_env: Any) -> None:
+    """Export would spell each one out in the graph, and fails on those that divide."""
+    shape_env.deferred_runtime_asserts.pop(None, None)
+
+
 def expression_of(number: Any) -> Any:
     return number.node.expr
 
@@ -254,6 +269,25 @@ def recording_bool_calls(note: Callable[[Any, FrameType], None]) -> Iterator[Non
         return patch.object(kind, "__bool__", truth)
 
     with noting(torch.SymBool), noting(torch.SymInt), noting(torch.SymFloat):
+        yield
+
+
+@contextlib.contextmanager
+def rewriting_sums(rewrite: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces the expression of each sum or difference of symbolic integers with an equal one."""
+
+    def rewriting(name: str) -> Any:
+        original = getattr(SymNode, name)
+
+        def method(*operands: Any) -> Any:
+            node = original(*operands)
+            if node.pytype is int and (rewritten := rewrite(node._expr)) != node._expr:
+                node._expr, node._optimized_summation = rewritten, False
+            return node
+
+        return patch.object(SymNode, name, method)
+
+    with rewriting("add"), rewriting("sub"), rewriting("sym_sum"):
         yield
 
 

@@ -22,6 +22,7 @@ from torch.export.graph_signature import InputKind
 from buildtool.compiler.frontend.blame import summary
 from buildtool.compiler.frontend.capture.equivalence import SYMBOLIC, make_same_calls
 from buildtool.compiler.frontend.capture.guards import Guard, GuardRecorder
+from buildtool.compiler.frontend.capture.python_loops import LoopTracing
 from buildtool.compiler.frontend.capture.size_search import Undecided, holds_at, sizes_where, symbol_of
 from buildtool.compiler.frontend.capture.snapshots import Change
 from buildtool.compiler.frontend.capture.state import State
@@ -104,9 +105,9 @@ class GraphCheck:
         others: Sequence[Trial],
         start: Callable[[], object],
         domain: Any = sympy.true,
-        follows_python: bool = False,
+        loops: LoopTracing = "plain",
     ) -> None:
-        self._follows_python = follows_python
+        self._loops = loops
         self._start, self.domain, self._agreeing = start, domain, list[Any]()
         self._eager, self._state, self._traced, self._dims, self._others = eager, state, traced, dims, others
         self._tried: dict[str, str | None] = {}
@@ -208,7 +209,7 @@ class GraphCheck:
                     recorder,
                     False,
                     after_call,
-                    self._follows_python,
+                    self._loops,
                 )
         except Exception as error:
             require_same(sizes, f"that path cannot be exported ({summary(error)})")

@@ -24,6 +24,7 @@ from buildtool.compiler.frontend.capture.branches import (
 )
 from buildtool.compiler.frontend.capture.discovery import discover_state
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
+from buildtool.compiler.frontend.capture.python_loops import LoopTracing
 from buildtool.compiler.frontend.capture.rerolling import Irregular
 from buildtool.compiler.frontend.capture.rewrites import rewritten
 from buildtool.compiler.frontend.capture.size_search import Undecided, holds_at, symbol_of
@@ -79,8 +80,8 @@ class _Capture:
             entry.loss if entry.loss in self._outputs else None,
         )
         self._others = [Trial(each, small_sizes(dims_of(each, request.dims)), 1) for each in request.entries]
-
-        self._follows_python, self._has_rolled, self._loop_fault = not request.rewrites, False, ""
+        self._loops: LoopTracing = "unrolled" if request.rewrites else "rolled"
+        self._has_rolled, self._loop_fault = False, ""
 
     def graphs(self) -> list[ExportedEntry]:
         # A table cached by our first call may fit only that call's sizes, so also try tracing the code that makes it.
@@ -121,7 +122,7 @@ class _Capture:
         except Branches as refusal:
             if not self._has_rolled:
                 raise
-            self._follows_python, self._loop_fault = False, f"\nTracing its Python with dynamic sizes failed: {refusal}"
+            self._loops, self._loop_fault = "unrolled", f"\nTracing its Python with dynamic sizes failed: {refusal}"
             return self._by_region(start)
 
     def _by_region(self, start: Callable[[], object]) -> list[ExportedEntry]:
@@ -135,9 +136,7 @@ class _Capture:
             trial, ones = Trial(self._entry, sizes), [dim for dim in self._dims if is_one(self._entry, dim.name, sizes)]
             program, recorder = self._traced_freely(trial, [dim for dim in self._dims if dim not in ones], start)
             domain = sympy.And(*(sympy.Eq(symbol_of(dim.name), sizes[dim.name]) for dim in ones))
-            check = GraphCheck(
-                self._eager, self._state, trial, self._dims, self._others, start, domain, self._follows_python
-            )
+            check = GraphCheck(self._eager, self._state, trial, self._dims, self._others, start, domain, self._loops)
             reasons += check.narrow_domain(program, recorder)
             fixed = {name: size for name, size in sizes.items() if self._is_fixed(check.domain, name, size)}
             region = SizeRegion(check.domain, tuple(check.checked_corners(program)), fixed)
@@ -189,15 +188,16 @@ class _Capture:
             size_oblivious,
             contextlib.nullcontext,
         ]
-        for follows, setting in itertools.product((True, False)[not self._follows_python :], settings):
-            recorder, self._follows_python = GuardRecorder(self._entry.tensors), follows
+        ways: list[LoopTracing] = ["rolled", "unrolled", "plain"]
+        for loops, setting in itertools.product(ways[ways.index(self._loops) :], settings):
+            recorder, self._loops = GuardRecorder(self._entry.tensors), loops
             try:
                 with setting():
-                    program = self._traced(trial, shapes, recorder, start, follows)
+                    program = self._traced(trial, shapes, recorder, start, loops)
             except _NotExported as failure:
                 failures.append(failure)
             else:
-                if failures and not follows and not self._request.rewrites:
+                if failures and loops != "rolled" and not self._request.rewrites:
                     self._loop_fault = (
                         self._loop_fault or f"\nTracing its Python with dynamic sizes failed: {failures[0]}"
                     )
@@ -211,11 +211,11 @@ class _Capture:
         shapes: DynamicShapes,
         recorder: GuardRecorder,
         start: Callable[[], object],
-        follows: bool = False,
+        loops: LoopTracing = "plain",
     ) -> ExportedProgram:
         try:
             start()
-            return trace(self._state, trial, shapes, recorder, bool(self._loss), follows_python=follows)
+            return trace(self._state, trial, shapes, recorder, bool(self._loss), loops=loops)
         except Error:
             raise
         except Irregular as reason:

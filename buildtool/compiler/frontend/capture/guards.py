@@ -17,6 +17,7 @@ from buildtool.compiler.frontend.capture.size_search import symbol_of
 from buildtool.compiler.frontend.torch_internals import (
     PythonPrinter,
     bounds_of,
+    drop_asserts_on_dims,
     expression_of,
     guards_of,
     narrowings_of,
@@ -81,7 +82,9 @@ class GuardRecorder:
         with recording_bool_calls(note):
             yield
         self.branches = self._in_dims(asked.items())
-        self.guards = self._in_dims(self._conditions()) if self._shape_env else []
+        if self._shape_env:
+            self.guards = self._in_dims(self._conditions())
+            drop_asserts_on_dims(self._shape_env)
 
     def _conditions(self) -> Iterator[tuple[Any, Sequence[FrameSummary]]]:
         for symbol, first in self._first_ranges.items():

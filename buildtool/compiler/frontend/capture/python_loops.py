@@ -5,9 +5,10 @@ from __future__ import annotations
 import builtins
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
@@ -17,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 from buildtool.compiler.frontend.blame import is_models_file
 from buildtool.compiler.frontend.torch_internals import bounds_of, check, pytree
 
+# How a trace treats a loop over a dynamic size. "rolled" also keeps sizes dynamic through Python's numbers.
+LoopTracing = Literal["plain", "rolled", "unrolled"]
 _RANGE = range
 
 
@@ -38,8 +41,16 @@ collected.register_fake(lambda first, _, count: first.new_empty(count, *first.sh
 
 @contextlib.contextmanager
 def marked_loops() -> Iterator[None]:
-    loops = _Loops()
+    with _dynamic_ranges(partial(_Range, loops := _Loops())), loops:
+        yield
 
+
+def unrolled_loops() -> Any:
+    """Python's `range(0, n, 64)` would fix `n`. This fixes only the number of turns."""
+    return _dynamic_ranges(lambda start, step, count: [start + step * turn for turn in _RANGE(count)])
+
+
+def _dynamic_ranges(make: Callable[[Any, Any, Any], Any]) -> Any:
     class LikeRange(type):
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, _RANGE)
@@ -51,10 +62,9 @@ def marked_loops() -> Iterator[None]:
                 return _RANGE(*limits)
             start, stop, step = (*limits, 1)[:3] if len(limits) > 1 else (0, *limits, 1)
             span = stop - start if step > 0 else start - stop
-            return _Range(loops, start, step, torch.sym_max((span + abs(step) - 1) // abs(step), 0))
+            return make(start, step, torch.sym_max((span + abs(step) - 1) // abs(step), 0))
 
-    with patch.object(builtins, "range", LikeRange("range", (), {})), loops:
-        yield
+    return patch.object(builtins, "range", LikeRange("range", (), {}))
 
 
 @dataclass(eq=False)

@@ -128,6 +128,11 @@ class _Loop:
         finals = [node for node, users in later.items() if set(users) - lists.keys()]
         if any(x not in self._twins for x in finals) or any(self._twins.get(x.args[1]) is not x.args[0] for x in lists):
             raise Irregular("what follows it reads a turn other than the last, or the loop's variable")
+        turn = _expression(self._numbers[0]) if self._numbers[0] else None
+        if any(
+            _is_sized_by(node, turn) for node in (*(x.args[0] for x in lists), *finals, *(x for _, x in self._carried))
+        ):
+            raise Irregular("the shapes of its results change from turn to turn")
         following = [after for _, after in self._carried]
         extra = [self._twins[node] for node in finals if self._twins[node] not in following]
         results = [*following, *extra, *(each.args[0] for each in lists)]
@@ -185,3 +190,8 @@ def _reads_data(node: Node) -> bool:
 
 def _expression(node: Node) -> Any:
     return expression_of(value) if isinstance(value := node.meta["val"], SYMBOLIC) else sympy.sympify(value)
+
+
+def _is_sized_by(node: Node, symbol: Any) -> bool:
+    sizes = getattr(node.meta.get("val"), "shape", ())
+    return any(symbol in expression_of(size).free_symbols for size in sizes if isinstance(size, torch.SymInt))

@@ -12,22 +12,23 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 
-from buildtool.compiler.frontend.capture.python_loops import marked_loops
+from buildtool.compiler.frontend.capture.python_loops import LoopTracing, marked_loops, unrolled_loops
 from buildtool.compiler.frontend.capture.python_numbers import symbolic_numbers
 from buildtool.compiler.frontend.capture.recurrent_layers import whole_recurrent_layers
 
 
 @contextlib.contextmanager
-def stand_ins(model: torch.nn.Module, differentiates: bool, follows_python: bool) -> Iterator[None]:
-    """`follows_python` also keeps sizes dynamic through Python's loops and numbers, which slows the trace."""
+def stand_ins(model: torch.nn.Module, differentiates: bool, loops: LoopTracing) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
-        if follows_python:
+        if loops == "unrolled":
+            stack.enter_context(unrolled_loops())
+        if loops == "rolled":
             stack.enter_context(symbolic_numbers(model))
             stack.enter_context(_DynamicArguments())
         if not differentiates:  # only an unrolled layer has gradients
             stack.enter_context(whole_recurrent_layers())
-            stack.enter_context(marked_loops() if follows_python else contextlib.nullcontext())
+            stack.enter_context(marked_loops() if loops == "rolled" else contextlib.nullcontext())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             # Models import the function by name, so only its code can be replaced.
             stack.callback(setattr, boxes.batched_nms, "__code__", boxes.batched_nms.__code__)

@@ -13,8 +13,11 @@ import torch
 from torch.export import ExportedProgram
 
 from buildtool.compiler.frontend.blame import blamed_on_model, is_models_file
+from buildtool.compiler.frontend.capture.assertions import assertions_as_checks
 from buildtool.compiler.frontend.capture.calling import FlatEntry
 from buildtool.compiler.frontend.capture.guards import GuardRecorder
+from buildtool.compiler.frontend.capture.padded_sizes import multiples_as_products
+from buildtool.compiler.frontend.capture.python_loops import LoopTracing
 from buildtool.compiler.frontend.capture.rerolling import reroll
 from buildtool.compiler.frontend.capture.snapshots import same_type
 from buildtool.compiler.frontend.capture.stand_ins import stand_ins
@@ -43,7 +46,7 @@ def trace(
     recorder: GuardRecorder,
     gradients: bool,
     after_call: Callable[[], object] = lambda: None,
-    follows_python: bool = False,
+    loops: LoopTracing = "plain",
 ) -> Any:
     """Leaves fake tensors in the model, so restore it afterwards. `after_call` sees it as the call left it."""
 
@@ -54,7 +57,7 @@ def trace(
                 trial.entry,
                 recorder,
                 after_call,
-                partial(stand_ins, state.model, differentiates, follows_python),
+                partial(stand_ins, state.model, differentiates, loops),
             ),
             tuple(trial.inputs().values()),
             dynamic_shapes=(shapes,),
@@ -64,7 +67,7 @@ def trace(
 
     with torch.set_grad_enabled(gradients), intercepted_launches(), portable_lstm(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The tensor attribute")  # assigned in the trace, and known to be harmless
-        with plain_parameters(state.model) as originals:
+        with plain_parameters(state.model) as originals, multiples_as_products():
             try:
                 with raising_on_autograd():
                     program = exported(torch.export.export, gradients)
@@ -74,7 +77,7 @@ def trace(
                         "'gradients' cannot differentiate a forward() that takes gradients itself"
                     ) from None
                 program = exported(export_below_autograd, True)
-    if follows_python:
+    if loops == "rolled":
         reroll(program.graph_module)
     program.state_dict.update({name: originals.get(id(value), value) for name, value in program.state_dict.items()})
     return program
@@ -101,8 +104,8 @@ class _TracedEntry(FlatEntry):
             holder.register_buffer(key, tensor)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with self.recorder.recording(tensors), self.state.traced(getattr(self, ATTRIBUTES)), _traceable_data():
-            with self.replacing():
+        with assertions_as_checks(), self.recorder.recording(tensors), self.state.traced(getattr(self, ATTRIBUTES)):
+            with _traceable_data(), self.replacing():
                 results = super().forward(*tensors)
             # An output may be a buffer that is about to take its new value. A clone costs nothing once compiled.
             outputs = tuple(output.clone() for output in results)
