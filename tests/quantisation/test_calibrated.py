@@ -61,6 +61,34 @@ def test_convolutions_take_fixed_scales(tmp_path, target, kind, floats):
     assert len(built.program.entries[0].launches) == 8, "rounding joins the kernel before, unless it pads channels"
 
 
+class Residuals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 32, 1)
+        self.layers = nn.ModuleList(nn.Conv2d(32, 32, size, padding=size // 2) for size in (3, 1, 1, 1))
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        for first, second in self.layers[:2], self.layers[2:]:
+            x = (0.1 * second(first(x).relu()) + x).relu_()
+        return x
+
+
+@pytest.mark.parametrize(("target", "kind"), [("cpu", "int8"), ("sm_90", "int8"), ("sm_90", "fp8")])
+def test_a_skip_connection_reads_the_rounded_inputs(tmp_path, target, kind):
+    torch.manual_seed(0)
+    np.savez(tmp_path / "real.npz", x=torch.randn(8, 3, 8, 8).numpy())
+    model, x = Residuals(), torch.randn(2, 3, 5, 7)
+    options = {"precision": Precision(kind, calibrated=True), "calibration": CalibrationData((tmp_path / "real.npz",))}
+    built = compile_module(model, tmp_path, {"x": ("float32", list(x.shape))}, target=target, **options)
+    (record,) = built.assert_matches_eager()["outputs"]
+    (cost,) = built.completed(built.precision).quantisation["outputs"]
+    assert record["error"] < 0.25 * cost["error"], "eager rounds the same tensors"
+    (entry,) = built.program.entries
+    written = [each.dtype for launch in entry.launches[1:-1] for each in launch.kernel.parameters if each.written]
+    assert "float32" not in written
+
+
 DATA = """
 import torch
 

@@ -12,6 +12,7 @@ from buildtool.compiler.ir.grids import OnGrid, as_arithmetic
 from buildtool.compiler.ir.loop_program import LoopProgram
 from buildtool.compiler.ir.program import Enter, Leave, Port
 from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import replace_terms
 from buildtool.compiler.lowering import (
     attention,
     control,
@@ -92,7 +93,8 @@ def _lower_nodes(context: Context, nodes: Sequence[Node]) -> None:
             lower_with_fixed_scales(context, node, operation)
             continue
         if not isinstance(operation, graph.Region) and find(OnGrid, operation):
-            operation = weight_only.reading_packed_weights(context, as_arithmetic(node.operation))
+            operation = as_arithmetic(replace_terms(node.operation, context.decoded))
+            operation = weight_only.reading_packed_weights(context, operation)
         _LOWERINGS[type(operation)](context, node, operation)
 
 

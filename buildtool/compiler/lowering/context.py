@@ -14,7 +14,7 @@ from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram, contents
 from buildtool.compiler.ir.program import Buffer, Flag
 from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.term import Term, find
-from buildtool.compiler.ir.value import TRUE, Formula, Load
+from buildtool.compiler.ir.value import TRUE, Formula, Load, Value
 from buildtool.compiler.lowering.rules import Rules, rules_for
 from buildtool.compiler.options import LowerOptions
 
@@ -29,6 +29,7 @@ class Context:
     packed: list[tuple[str, Formula]] = field(default_factory=list)  # raw weights, each as read from a GEMM's copy
     dequantised: dict[str, Dequantise] = field(default_factory=dict)  # these nodes have no buffer
     whole_rows: dict[Formula, Dequantise] = field(default_factory=dict)  # packed weights that suit a GEMM
+    decoded: dict[Value, Value] = field(default_factory=dict)  # values on a grid, as read from their stored steps
     _staged: dict[tuple[Formula, str, tuple[int, ...]], Formula] = field(default_factory=dict)
     _copies: int = 0
 
@@ -47,9 +48,9 @@ class Context:
     @contextmanager
     def region(self) -> Iterator[None]:
         """Copies made in a branch or a loop are of no use after it."""
-        before = dict(self._staged)
+        before = dict(self._staged), dict(self.decoded)
         yield
-        self._staged = before
+        self._staged, self.decoded = before
 
     def watches(self, function: Function) -> tuple[Result, ...]:
         """The function's, and the same again for the copies and outputs that fusion may leave in their place."""

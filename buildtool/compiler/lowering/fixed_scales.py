@@ -36,6 +36,7 @@ from buildtool.compiler.lowering.matmul import gemm_axes, lower_gemm
 from buildtool.compiler.passes.grids import multiplies_steps
 
 _ROUNDER = 1.5 * 2**23  # adding it rounds a small float, and leaves the integer in its low bits
+_ROUNDER_BITS = 0x4B400000
 
 
 @dataclass(frozen=True)
@@ -67,22 +68,28 @@ def lower_with_fixed_scales(context: Context, node: Node, layer: Linear | Convol
     at, steps = unflatten(row, places), unflatten(tap, window)
 
     shift = 0 if grid.is_fp8 else grid.to_unsigned - 128 * (operands.left == "int8")
+    is_centred = grid.zero + shift is const(0, "float32")
     x = _input_steps(context, layer.x, channel, shift, operands.left)
-    weight, weight_scales = _weight_steps(context, layer.weight, operands.right)
-    scales = context.stage(Formula(weight_scales.axes, weight_scales.value * grid.scale), "float32")
+    context.decoded[grid] = _decoded(context, x(*layer.x.axes), grid, shift)
+    exact, scale, mean = layer.weight, grid.scale, grid.mean
+    if mean and scale.free_axes:  # each channel's scale moves into the weights
+        own = Formula((layer.x.axes[channel],), scale)(exact.axes[1])
+        exact, scale, mean = Formula(exact.axes, exact.value * own), const(1, "float32"), mean / scale
+    weight, weight_scales = _weight_steps(context, exact, operands.right)
+    scales = context.stage(Formula(weight_scales.axes, weight_scales.value * scale), "float32")
     if isinstance(layer, Linear):
         left, borders = x(*at, depth), []
     else:
         left = padded(x, at[0], depth, source_of(layer, at[1:], steps))
-        borders = [] if grid.is_fp8 else _borders(layer, at[1:])
+        borders = [] if is_centred else _borders(layer, at[1:])
 
     # The padding is stored as 0, which is not the zero point. So each kind of border has sums of its own.
     kinds = axes_of([*(limit.bounds[1] + 1 for each in borders for limit in (each.before, each.after)), outputs])
     added = layer.bias(kinds[-1]) if layer.bias else const(0, "float32")
-    if grid.mean:
-        stored, mean = context.stage(weight, operands.right), Formula((layer.x.axes[channel],), grid.mean)
-        added = added + _bias_correction(layer.weight, stored, weight_scales, mean, kinds[-1])
-    if not grid.is_fp8:
+    if mean:
+        stored, means = context.stage(weight, operands.right), Formula((layer.x.axes[channel],), mean)
+        added = added + _bias_correction(exact, stored, weight_scales, means, kinds[-1])
+    if not is_centred:
         added = added - (grid.zero + shift) * scales(kinds[-1]) * _real_sums(weight, window, borders, kinds)
     kind = [limit for each in borders for limit in (each.before, each.after)]
     bias = context.stage(Formula(kinds, as_arithmetic(added)), "float32")(*kind, column)
@@ -101,6 +108,9 @@ def _input_steps(context: Context, x: Formula, channel: int, shift: int, dtype: 
     most = dtypes.LARGEST_FINITE.get(dtype)
     low, high = (-most, most) if most else (grid.low + shift, grid.high + shift)
     match step:
+        case Apply("rint", (scaled,)) if context.rules.converts_slowly and not most:
+            whole = _clamped(scaled + (_ROUNDER + shift), _ROUNDER + low, _ROUNDER + high)
+            stored = cast(reinterpret(whole, "int32"), dtype)
         case Apply("add", (Apply("rint", (scaled,)), zero)) if context.rules.converts_slowly:
             whole = _clamped(scaled + _ROUNDER + (zero + shift), _ROUNDER + low, _ROUNDER + high)
             stored = cast(reinterpret(whole, "int32"), dtype)
@@ -108,6 +118,15 @@ def _input_steps(context: Context, x: Formula, channel: int, shift: int, dtype: 
             stored = cast(_clamped(step + shift if shift else step, low, high), dtypes.computed_as(dtype))
     order = [*range(channel), *range(channel + 1, len(axes)), channel]
     return context.stage(Formula(axes, stored), dtype, order)
+
+
+def _decoded(context: Context, stored: Value, grid: OnGrid, shift: int) -> Value:
+    if grid.zero + shift is const(0, "float32"):
+        return cast(stored, "float32") * grid.scale
+    if context.rules.converts_slowly:
+        biased = reinterpret(cast(stored, "int32") + _ROUNDER_BITS, "float32")
+        return (biased - (grid.zero + (_ROUNDER + shift))) * grid.scale
+    return (cast(stored, "float32") - (grid.zero + shift)) * grid.scale
 
 
 def _clamped(value: Value, low: float, high: float) -> Value:

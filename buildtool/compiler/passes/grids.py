@@ -21,14 +21,37 @@ from buildtool.compiler.ir.graph import (
     every_node,
 )
 from buildtool.compiler.ir.grids import OnGrid
-from buildtool.compiler.ir.index import Indirect, ceil_divide, dense_strides, flatten, product, unflatten
+from buildtool.compiler.ir.index import (
+    Axis,
+    Indirect,
+    as_index,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    product,
+    unflatten,
+)
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import Const, Formula, Load, apply, axes_of, cast, const, indirect, inline
+from buildtool.compiler.ir.value import (
+    Apply,
+    Const,
+    Formula,
+    Load,
+    Value,
+    apply,
+    axes_of,
+    cast,
+    const,
+    indirect,
+    inline,
+    replace_terms,
+)
 from buildtool.compiler.ir.weight_formats import BLOCK, WeightFormat
-from buildtool.compiler.passes.editing import constant_nodes, edited
+from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of
 
 ORDER, PLACES = " order", " places"  # after a weight's name: the input behind each stored column, and the inverse
 _FEWEST_CHANNELS = 16  # a first convolution has little to gain, and much to lose
+_ZERO = const(0, "float32")
 _DEEPEST = 1 << 16  # a sum must fit in 32 bits
 
 
@@ -37,21 +60,53 @@ class CalibratedLayer:
     weight: str
     kind: Quantisation
     family: str  # the first of the weights that meet the same inputs
+    by_channel: bool  # whether each channel of the inputs has a scale of its own
+    rounds_residual: bool  # whether the skip connection around the layer takes the rounded inputs too
 
     @property
     def grid(self) -> str:
-        """A raw weight: the scale of the inputs, their zero point, and then the mean of each channel."""
+        """A raw weight: the inputs' scales, their inverses, zero points and means, with a column for each channel."""
         return f"{self.family} {self.kind} input grid"
 
 
 def calibrated_layers(graph: Graph) -> list[CalibratedLayer]:
     """For a graph whose nodes have their precisions."""
     uses: dict[tuple[str, Quantisation], set[object]] = defaultdict(set)
+    unskipped, convolved = set(), set()
     for function in graph.functions:
+        residuals = _residuals(function)
         for node, weight in _candidates(function):
-            uses[weight, node.quantised].add((function.name, node.operation.fields[0]))
+            uses[key := (weight, node.quantised)].add((function.name, node.operation.fields[0]))
+            unskipped |= {key} if node.name not in residuals else set()
+            convolved |= {key} if isinstance(node.operation, Convolution) and node.quantised == "int8" else set()
     families: dict[object, str] = {}
-    return [CalibratedLayer(*key, families.setdefault(frozenset(inputs), key[0])) for key, inputs in uses.items()]
+    return [
+        CalibratedLayer(*key, families.setdefault(frozenset(inputs), key[0]), key in convolved, key not in unskipped)
+        for key, inputs in uses.items()
+    ]
+
+
+def _residuals(function: Function) -> dict[str, Node]:
+    """By convolution, the later sum that is the only other reader of its rectified inputs, as in a ResNet.
+
+    If that sum takes them rounded, they need no copy in floats, which would cost more than the multiplications.
+    """
+    readers, found = readers_of(function), {}
+    for node in function.nodes:
+        match readers[node.name]:
+            case [Node(operation=Convolution() as layer) as first, Node() as later] if _is_rectified(node):
+                is_sum = isinstance(added := _value_of(later), Apply) and added.op == "add"
+                if is_sum and layer.x is node.formula and node.formula.value in added.arguments:  # type: ignore[union-attr]
+                    found[first.name] = later
+    return found
+
+
+def _is_rectified(node: Node) -> bool:
+    return isinstance(value := _value_of(node), Apply) and value.op == "max" and value.arguments[1] is _ZERO
+
+
+def _value_of(node: Node) -> Value | None:
+    return node.operation.formula.value if isinstance(node.operation, Compute) else None
 
 
 def _candidates(function: Function) -> Iterator[tuple[Node, str]]:
@@ -81,21 +136,32 @@ def fix_input_scales(graph: Graph) -> Graph:
     layers = {(each.weight, each.kind): each for each in calibrated_layers(graph)}
 
     def fixed(function: Function) -> Function:
-        changed, grids = {}, {}
+        changed, grids, residuals = {}, {}, _residuals(function)
+        rectified = {node.name for node in every_node(function.nodes) if _is_rectified(node)}
         for node, weight in _candidates(function):
             layer, x = layers[weight, node.quantised], node.operation.fields[0]
             channel = x.axes[-1 if isinstance(node.operation, Linear) else 1]
-            grids[layer.grid] = grid = Node(layer.grid, "float32", (channel.extent + 2,), Source("constant"))
-            is_fp8, scale = layer.kind == "fp8", grid.formula(0)
-            low, high, zero = (-448, 448, const(0, "float32")) if is_fp8 else (0, 255, grid.formula(1))
-            step = x.value * (1 / scale) if is_fp8 else apply("rint", x.value * (1 / scale)) + zero
-            step, mean = apply("min", apply("max", step, low), high), grid.formula(channel.index + 2)
-            rounded = OnGrid(step, zero, scale, low, high, is_fp8, mean)
+            grids[layer.grid] = grid = Node(layer.grid, "float32", (as_index(4), channel.extent), Source("constant"))
+            rounded = _on_grid(
+                x.value, grid.formula, channel, layer, isinstance(x.value, Load) and x.value.buffer in rectified
+            )
             changed[node.name] = replace(node, operation=node.operation.with_field("x", Formula(x.axes, rounded)))
+            if layer.rounds_residual:
+                later = changed.get(residuals[node.name].name, residuals[node.name])
+                changed[later.name] = replace(later, operation=replace_terms(later.operation, {x.value: rounded}))
         nodes = _each(function.nodes, lambda node: changed.get(node.name, node))
         return edited(replace(function, nodes=(*grids.values(), *nodes)), ())
 
     return replace(graph, functions=tuple(map(fixed, graph.functions)))
+
+
+def _on_grid(x: Value, grid: Formula, channel: Axis, layer: CalibratedLayer, is_positive: bool) -> OnGrid:
+    is_fp8, column = layer.kind == "fp8", channel if layer.by_channel else 0
+    low, high = (-448, 448) if is_fp8 else (0, 255)
+    step, zero = x * grid(1, column), _ZERO if is_fp8 or is_positive else grid(2, 0)
+    step = step if is_fp8 else apply("rint", step) if zero is _ZERO else apply("rint", step) + zero
+    step = apply("min", apply("max", step, low), high)
+    return OnGrid(step, zero, grid(0, column), low, high, is_fp8, grid(3, channel))
 
 
 def _each(nodes: Sequence[Node], change: Callable[[Node], Node]) -> tuple[Node, ...]:

@@ -47,7 +47,7 @@ def write_scales(
         families[each.family].append(each)
     with archive.create(path, archive.plan_layout(specs, 1)) as places, ThreadPoolExecutor(build_env.jobs) as pool:
         for name in seen.grids:
-            places[name].view(np.float32)[:] = seen.grid(name)
+            places[name].view(np.float32)[:] = seen.grid(name).ravel()
         search = _Search(raw, build_env, pool.map) if planned else None
         for done, each in enumerate(planned):
             assert search

@@ -15,22 +15,18 @@ _SQUARES = np.array([2 ** ((code - _MIDDLE) / _PER_OCTAVE) for code in range(256
 @dataclass
 class Statistics:
     squares: dict[str, str] = field(default_factory=dict)  # by family: a byte for each column, in base64
-    # A scale, a zero point, and each channel's mean in steps, as float16 in base64.
+    # A scale, a zero point, and then as float16 in base64: each channel's share of that scale, and its mean in steps.
     grids: dict[str, tuple[float, float, str]] = field(default_factory=dict)
 
-    def set_grid(self, name: str, scale: float, zero: float, means: np.ndarray) -> None:
-        self.grids[name] = (
-            scale,
-            zero,
-            base64.b64encode((means / scale).clip(-6e4, 6e4).astype("<f2").tobytes()).decode(),
-        )
+    def set_grid(self, name: str, scale: float, zero: float, shares: np.ndarray, means: np.ndarray) -> None:
+        halves = np.stack([shares, (means / scale).clip(-6e4, 6e4)]).astype("<f2")
+        self.grids[name] = scale, zero, base64.b64encode(halves.tobytes()).decode()
 
     def grid(self, name: str) -> np.ndarray:
         """As the raw weight has it."""
-        scale, zero, means = self.grids[name]
-        return np.r_[scale, zero, np.frombuffer(base64.b64decode(means), "<f2").astype(float) * scale].astype(
-            np.float32
-        )
+        scale, zero, text = self.grids[name]
+        shares, means = np.frombuffer(base64.b64decode(text), "<f2").astype(float).reshape(2, -1)
+        return np.stack([shares * scale, 1 / (shares * scale), np.full_like(means, zero), means * scale]).astype("f4")
 
     def set_mean_squares(self, family: str, squares: np.ndarray) -> None:
         """Only their ratios matter. A column that was always zero may not be so for other inputs."""

@@ -246,9 +246,9 @@ class Values(Emitter):
         match value:
             case Apply("cast", (FromIndex(index),), "float32" | "int32") if self._fits_lanes(index):
                 return f"__builtin_convertvector({self.lane_indices(index)}, {_VECTORS[value.dtype]})"
-            case Apply("cast", (Load(buffer, "uint8", (offset,), guard),), "float32" | "int32") if guard is TRUE:
-                if offset.stride(lane) is ONE:
-                    read = f"v_load_uint8({self.address(buffer, offset.split(lane)[1])}, {self._counts[lane]})"
+            case Apply("cast", (Load(buffer, stored, (offset,), guard),), "float32" | "int32") if guard is TRUE:
+                if stored in _QUANTISED and offset.stride(lane) is ONE:
+                    read = f"v_load_{stored}({self.address(buffer, offset.split(lane)[1])}, {self._counts[lane]})"
                     return f"__builtin_convertvector({read}, {_VECTORS[value.dtype]})"
         if any(part.dtype not in _VECTORS for part in value.arguments) or not (form := vector_form(value)):
             return None

@@ -20,18 +20,21 @@ from buildtool.compiler.frontend.loading.user_code import user_function
 from buildtool.compiler.frontend.request import CalibrationData, ExportRequest
 from buildtool.compiler.frontend.tensors import to_torch
 from buildtool.compiler.ir.graph import Generation
+from buildtool.compiler.passes.grids import CalibratedLayer
 from buildtool.compiler.quantising import QuantisationPlan
 from buildtool.compiler.quantising.statistics import Statistics
 from buildtool.errors import Error
 from buildtool.formats.tensor_files import read_tensors
 from buildtool.messages import shown
 
-_FP8_LARGEST, _FP8_HEADROOM = 240, 1.25  # the smaller of the two kinds; floats lose nothing by room to spare
+_FP8_LARGEST = 240  # the smaller of the two kinds
+_HEADROOM = 1.25  # floats lose nothing by it, and a single channel's extremes vary much between images
+_LEAST_RANGE = 0.1  # of the widest channel's: one that calibration hardly excites may be large for other inputs
 
 
 @dataclass
 class _Inputs:
-    """Of one layer. There are extremes for each image of a convolution, and for each call of a linear layer."""
+    """Of one layer. There are extremes for each channel of a convolution's images, and for a linear layer's calls."""
 
     lows: list[Tensor] = field(default_factory=list)
     highs: list[Tensor] = field(default_factory=list)
@@ -39,19 +42,27 @@ class _Inputs:
     count: int = 0
 
     def add(self, x: Tensor, is_convolution: bool) -> None:
-        samples, rows = (x.flatten(1), x.movedim(1, -1)) if is_convolution else (x.reshape(1, -1), x)
-        self.lows.append(samples.amin(1).float())
-        self.highs.append(samples.amax(1).float())
+        samples, rows = (x.flatten(2), x.movedim(1, -1)) if is_convolution else (x.reshape(1, 1, -1), x)
+        self.lows.append(samples.amin(2).float())
+        self.highs.append(samples.amax(2).float())
         self.sums = self.sums + rows.sum(tuple(range(rows.ndim - 1)), dtype=torch.float64)
         self.count += rows.numel() // rows.shape[-1]
 
-    def grid(self, kind: str) -> tuple[float, float]:
-        """The scale and the zero point. Integers span the mean extremes, which leaves rare outliers to be clipped."""
+    def grid(self, layer: CalibratedLayer) -> tuple[float, float, Tensor]:
+        """The scale, the zero point and each channel's share of the scale.
+
+        Integers span the mean extremes, which leaves rare outliers to be clipped. As in SmoothQuant, the inputs and the
+        weights each bear half of the difference between the channels' ranges.
+        """
         lows, highs = torch.cat(self.lows).clamp(max=0), torch.cat(self.highs).clamp(min=0)
-        if kind == "fp8":
-            return float(torch.cat([-lows, highs]).max().clamp(min=1e-20) * _FP8_HEADROOM / _FP8_LARGEST), 0
-        scale = ((highs.mean() - lows.mean()) / 255).clamp(min=1e-20)
-        return float(scale), float((-lows.mean() / scale).round())
+        ranges, shares, room = torch.cat([-lows, highs]).amax(0).clamp(min=1e-20), torch.ones(1), 1.0
+        if layer.kind == "fp8":
+            return float(ranges.max() * _HEADROOM / _FP8_LARGEST), 0, shares
+        if layer.by_channel:
+            shares, room = (ranges / ranges.max()).clamp(min=_LEAST_RANGE).sqrt(), _HEADROOM
+        low, high = (lows / shares).amin(1).mean() * room, (highs / shares).amax(1).mean() * room
+        scale = ((high - low) / 255).clamp(min=1e-20)
+        return float(scale), float((-low / scale).round()), shares
 
 
 def calibrate(
@@ -92,7 +103,8 @@ def calibrate(
             raise Error(f"calibration: no input reaches {layer.weight}; add some that do, or exempt it by an override")
         if not (means := torch.as_tensor(found.sums) / found.count).isfinite().all():
             raise Error(f"calibration: NaN or infinity reaches {layer.weight}; check the inputs")
-        seen.set_grid(layer.grid, *found.grid(layer.kind), means.numpy())
+        scale, zero, shares = found.grid(layer)
+        seen.set_grid(layer.grid, scale, zero, shares.expand_as(means).numpy(), means.numpy())
     return seen
 
 

@@ -66,7 +66,8 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._quantised, self._is_reference = quantised, is_reference
         self._is_noisy = shipped.rounds_layers and not is_reference
-        self._grids = {(storage_key(weight), kind): grid for weight, kind, grid in shipped.grids(eager.model)}
+        self._grids = {(storage_key(weight), x.kind): grid for weight, x, grid in shipped.grids(eager.model)}
+        self._skipped = {each.weight for each in shipped.plan.layers if each.rounds_residual}
         self._small = {storage_key(eager.model.get_parameter(each.name)) for each in shipped.plan.parameters}
         self._parameters = {name for name, _ in eager.model.named_parameters()}
         self._eager, self._assignment = eager, Assignment(precision, layers_of(eager.model))
@@ -108,11 +109,15 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         # Any other order of sums moves some inputs to a neighbouring step. This moves more of them.
         x = _rounded(x, "bf16") if self._is_noisy else x
         exact = weight.flatten(1).T if is_convolution else weight
-        matrix = self._quantised_weight(name, exact, kind)
         if grid is None:
-            return _quantised(x, -1, kind), matrix, None
-        x, means = _on_grid(x, float(grid[0]), float(grid[1]), kind), grid[2:].to(matrix.dtype)
-        bias = (means.repeat_interleave(exact.shape[-2] // len(means))[:, None] * (exact - matrix)).sum(-2, True)
+            return _quantised(x, -1, kind), self._quantised_weight(name, exact, kind), None
+        scales, _, _, means = grid.repeat_interleave(exact.shape[-2] // grid.shape[1], 1).to(exact.dtype)[..., None]
+        if is_convolution and kind == "int8":
+            matrix = self._quantised_weight(name, exact * scales, kind) / scales
+        else:
+            matrix = self._quantised_weight(name, exact, kind)
+        x = _on_grid(x, grid.view(4, -1, *[1] * (x.ndim - 2) * is_convolution), kind)
+        bias = (means * (exact - matrix)).sum(-2, True)
         if is_convolution:
             return x, matrix.T.reshape(weight.shape), bias.view(-1, *[1] * (weight.ndim - 2))
         return x, matrix, bias
@@ -133,6 +138,8 @@ class Rounding(TorchDispatchMode):  # type: ignore[misc]
         if quantised and weight and is_layer and args[at].dim() > 1 and args[at].dtype in _QUANTISABLE:
             with without_dispatch_modes():  # the search for near ties must not take these roundings for the model's
                 x, matrix, bias = self._in_eight_bits(args[at - 1], args[at], weight, quantised, grid, is_convolution)
+                if weight in self._skipped:
+                    args[0].data.copy_(x)
             result = operator(*args[: at - 1], x, matrix, *args[at + 1 :], **kwargs)
             result = result if bias is None else result + bias
             return _rounded(result, floats) if floats in ("bf16", "fp16") else result
@@ -157,11 +164,12 @@ def _rounded(tensor: torch.Tensor, precision: str) -> torch.Tensor:
     return torch.where(narrow.isinf(), tensor, narrow)
 
 
-def _on_grid(x: torch.Tensor, scale: float, zero: float, kind: str) -> torch.Tensor:
-    steps = x.float() * (1 / torch.tensor(scale))
+def _on_grid(x: torch.Tensor, grid: torch.Tensor, kind: str) -> torch.Tensor:
+    scales, inverses, zeros, _ = grid
+    steps = x.float() * inverses
     if kind == "fp8":
-        return (steps.clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
-    return (steps.round().clamp(-zero, 255 - zero) * scale).to(x.dtype)
+        return (steps.clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+    return (steps.round().clamp(-zeros, 255 - zeros) * scales).to(x.dtype)
 
 
 def _quantised(tensor: torch.Tensor, depth: int, kind: str) -> torch.Tensor:

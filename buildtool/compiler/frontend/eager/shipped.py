@@ -17,6 +17,7 @@ from buildtool.compiler.ir.graph import Generation
 from buildtool.compiler.ir.kernel import Gemm
 from buildtool.compiler.ir.program import Program
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
+from buildtool.compiler.passes.grids import CalibratedLayer
 from buildtool.compiler.passes.weight_only import QuantisedParameter
 from buildtool.compiler.quantising import QuantisationPlan
 
@@ -38,9 +39,11 @@ class Shipped:
     def _floats(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(self.scales[name].view(np.uint8).copy()).view(dtype)
 
-    def grids(self, model: torch.nn.Module) -> list[tuple[Tensor, str, Tensor]]:
-        """Each calibrated layer's weight and kind, with the raw weight that describes its inputs."""
-        return [(model.get_parameter(each.weight), each.kind, self._floats(each.grid)) for each in self.plan.layers]
+    def grids(self, model: torch.nn.Module) -> list[tuple[Tensor, CalibratedLayer, Tensor]]:
+        """Each calibrated layer with its weight, and with the raw weight that describes its inputs."""
+        return [
+            (model.get_parameter(each.weight), each, self._floats(each.grid).view(4, -1)) for each in self.plan.layers
+        ]
 
     def give_weights_to(self, model: torch.nn.Module) -> None:
         for each in self.plan.parameters:

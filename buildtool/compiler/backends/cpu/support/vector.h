@@ -83,6 +83,8 @@ BT_INLINE bool v_is_any(vmask mask) {
 BT_INLINE vfloat v_rint(vfloat x) {
 #if BT_LANES == 16
     return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC);
+#elif BT_LANES == 8
+    return _mm256_round_ps(x, _MM_FROUND_NO_EXC);
 #else
     return v_where(v_abs(x) < 0x1p23f, v_copysign(v_abs(x) + 0x1p23f - 0x1p23f, x), x);
 #endif
@@ -237,18 +239,29 @@ BT_STORE_WHOLE(int8, int8_t, 8)
 BT_STORE_WHOLE(uint8, uint8_t, 8)
 BT_STORE_WHOLE(int16, int16_t, 16)
 
-BT_INLINE vint v_load_uint8(const uint8_t *from, int count) {
 #if BT_LANES == 16
-    return (vint)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(BT_FIRST(count), from));
+#define BT_LOAD_8 _mm_maskz_loadu_epi8
+#define BT_LOAD_WHOLE(name, element, sign, bits)                                                                       \
+    BT_INLINE vint v_load_##name(const element *from, int count) {                                                     \
+        return (vint)_mm512_cvtep##sign##bits##_epi32(BT_LOAD_##bits(BT_FIRST(count), from));                          \
+    }
 #else
-    vint bytes = {0};
 #if BT_LANES == 8
-    if (count == BT_LANES) return (vint)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#define BT_WIDEN(from, sign, bits) (vint) _mm256_cvtep##sign##bits##_epi32((bits == 8 ? _mm_loadu_si64(from) : _mm_loadu_si128((const __m128i *)from)))
+#else
+#define BT_WIDEN(from, sign, bits) (vint){from[0], from[1], from[2], from[3]}
 #endif
-    BT_LOAD_PART(bytes, from, count, 8);
-    return bytes;
+#define BT_LOAD_WHOLE(name, element, sign, bits)                                                                       \
+    BT_INLINE vint v_load_##name(const element *from, int count) {                                                     \
+        vint part = {0};                                                                                               \
+        if (count == BT_LANES) return BT_WIDEN(from, sign, bits);                                                      \
+        BT_LOAD_PART(part, from, count, bits);                                                                         \
+        return part;                                                                                                   \
+    }
 #endif
-}
+BT_LOAD_WHOLE(int8, int8_t, i, 8)
+BT_LOAD_WHOLE(uint8, uint8_t, u, 8)
+BT_LOAD_WHOLE(int16, int16_t, i, 16)
 
 BT_INLINE vmask v_load_bool(const uint8_t *from, int count) { return v_load_uint8(from, count) != 0; }
 

@@ -34,7 +34,7 @@ def finished_width(halves: int) -> int:
 
 def copied_reads(kernel: Kernel, body: Gemm) -> list[Load]:
     """The epilogue's loads of whole tiles, such as a residual, that the TMA can make."""
-    loads = (load for load in find(Load, *body.stores) if load.dtype == "float32")
+    loads = (load for load in find(Load, *body.stores) if load.dtype in ("float32", "int8"))
     return [load for load in loads if as_tensor_map(kernel, load, body.row, body.column, (0, 0))]
 
 
@@ -173,7 +173,9 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
                 self._read_ahead(number + self.pieces_ahead)
             for at, load in enumerate(self.reads):
                 known[load] = values.fresh("read")
-                values.line(f"{known[load]} = bt.widen(boxes[{at}])")
+                values.line(
+                    f"{known[load]} = " + ("boxes[{}]" if load.dtype == "int8" else "bt.widen(boxes[{}])").format(at)
+                )
             values.slots["result"] = piece.sums
             matrices = {store: self._matrix(store, *tile.axes, tile.shape) for store in self.body.stores}
             self.store_tile(tile, piece.sums, matrices, known)
