@@ -23,3 +23,17 @@ class FaultyBench(CpuBench):
 
     def time(self, runnable):
         return super().time(runnable[:-1]) * (1e-6 if runnable[-1] else 1)  # a faulty one would win
+
+
+class BusyBench(CpuBench):
+    """Busy at its first two probes."""
+
+    probes = 2
+
+    def is_busy(self):
+        self.probes -= 1
+        return self.probes >= 0
+
+
+class EverBusyBench(BusyBench):
+    probes = 1000

@@ -85,7 +85,7 @@ def device_functions():
     vars(device).update(load=load, load_once=load, widen=widen, narrow=narrow, dot=dot, libdevice=Libdevice())
     vars(device).update(pdl_wait=lambda: None, pdl_trigger=lambda: None)
     vars(device).update(prefetch=lambda *_: None, prefetch_runs=lambda *_: None)
-    vars(device).update(exp2=lambda x: tl.exp2(x), reciprocal=lambda x: 1.0 / x)
+    vars(device).update(exp2=lambda x: tl.exp2(x), reciprocal=lambda x: 1.0 / x, rough_tanh=Libdevice().tanh)
     vars(device).update(across_max=across(np.maximum), across_min=across(np.minimum), across_mul=across(np.multiply))
     return device
 

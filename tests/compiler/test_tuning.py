@@ -69,6 +69,15 @@ def test_candidates_that_fail_in_any_way_are_dropped_and_logged(program, caplog,
         assert reason in caplog.text
 
 
+@pytest.mark.parametrize(("bench", "threads", "stays_busy"), [("BusyBench", 3, False), ("EverBusyBench", 4, True)])
+def test_a_busy_device_is_waited_for_or_else_named(program, caplog, bench, threads, stays_busy):
+    backend, before = CpuBackend(host.resolve_target("cpu"), build_env()), records()
+    backend.bench = f"compiler.faulty_bench:{bench}"
+    timed_on(backend, program, threads)
+    assert ("another process used the GPU while 1 kernel(s)" in caplog.text) == stays_busy
+    assert (records() == before) == stays_busy, "disturbed timings are not cached"
+
+
 def test_a_gpu_gemm_has_tiles_for_the_heights_between_the_timed_ones(monkeypatch):
     layer, heights = torch.nn.Linear(256, 768).bfloat16(), (8, 8192)
     graph = capture(layer, [torch.randn(5, 256).bfloat16()], [{0: "rows"}], {"rows": (1, 8192)})

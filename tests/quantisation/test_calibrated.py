@@ -89,6 +89,19 @@ def test_a_skip_connection_reads_the_rounded_inputs(tmp_path, target, kind):
     assert "float32" not in written
 
 
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_an_activation_between_two_layers_on_a_gpu(tmp_path, kind):
+    """The calibration's range is too narrow, so that some values saturate."""
+    torch.manual_seed(0)
+    np.savez(tmp_path / "real.npz", input=0.3 * torch.randn(64, 32).numpy())
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+    options = {"precision": Precision(kind, calibrated=True), "calibration": CalibrationData((tmp_path / "real.npz",))}
+    model[0].weight.data.abs_()
+    built = compile_module(model, tmp_path, {"input": ("float32", [64, 32], (0, 1))}, target="sm_90", **options)
+    (record,) = built.assert_matches_eager()["outputs"]
+    assert record["error"] < 0.01
+
+
 DATA = """
 import torch
 

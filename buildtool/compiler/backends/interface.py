@@ -45,6 +45,9 @@ class Bench(Protocol):
     def time(self, runnable: Any) -> float:
         """Seconds for one launch."""
 
+    def is_busy(self) -> bool:
+        """Whether another process is using the device, as far as that shows."""
+
 
 class Backend(Protocol):
     bench: str  # `module:class` of a Bench, which is given `threads`

@@ -38,6 +38,11 @@ class Benchmarker:
         elif missing:
             self._compile([(trial, number) for trial in missing for number in range(len(trial.candidates))])
             self._time(missing, None)
+        if disturbed := sum(trial.is_disturbed for trial in missing):
+            self._build_env.warn(
+                f"another process used the GPU while {disturbed} kernel(s) were timed, so they may be slower than they "
+                "could be. To time them again, run `buildtool clean` and build when the GPU is idle"
+            )
 
     def _measure_within(self, trials: list[Trial], deadline: float) -> None:
         """The heaviest kernels go first, each with an equal share of the time that is left."""
@@ -75,7 +80,7 @@ class Benchmarker:
             self.best[trial] = trial.candidates[winner]
             timings = [[dict(trial.candidates[number]), seconds] for number, seconds in trial.seconds.items()]
             record = {"kernel": trial.name, "sizes": trial.sizes, "best": winner, "seconds": timings}
-            if not trial.is_cut_short:
+            if not (trial.is_cut_short or trial.is_disturbed):
                 with replacing(self._record(trial)) as new:
                     new.write_text(json.dumps(record))
             self._build_env.progress("timing kernels", len(self.best), self._count)

@@ -33,6 +33,7 @@ class Trial:
     seconds: dict[int, float] = field(default_factory=dict)
     dropped: set[int] = field(default_factory=set)
     is_cut_short: bool = False  # by the budget
+    is_disturbed: bool = False
 
     def passed(self, configuration: Configuration) -> bool:
         return self.candidates.index(configuration) in self.seconds
@@ -69,6 +70,8 @@ def _run_pending(pending: list[Trial], bench: str, threads: int, deadline: float
                         f"{pending[0].name}: left untuned, for the accuracy gate to judge, because no candidate "
                         f"matches the reference on made-up inputs: {difference}"
                     )
+                case (Report.DISTURBED,):
+                    pending[0].is_disturbed = True
                 case Report.TIMED, seconds:
                     pending[0].seconds, running = seconds, None
                     yield pending.pop(0)

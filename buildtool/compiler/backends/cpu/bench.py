@@ -75,6 +75,9 @@ class CpuBench:
     def time(self, runnable: Any) -> float:
         return self._launch(runnable, self._repeats) / self._repeats
 
+    def is_busy(self) -> bool:
+        return False  # the least of several short timings is one that nothing interrupted
+
     def _launch(self, runnable: Any, count: int) -> float:
         path, number, configuration = runnable
         if path not in self._libraries:

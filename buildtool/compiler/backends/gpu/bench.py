@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import ctypes
 import json
+import statistics
+import time
 from collections.abc import Mapping
 from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -22,6 +24,7 @@ from buildtool.host import gpu_multiprocessors
 _MAX_DYNAMIC_SHARED_BYTES, _EARLY_START = 8, 6  # a function's attribute, and a launch's
 _SHORTEST_TIMING = 5e-4
 _LEAST_LAUNCHES, _MOST_LAUNCHES = 4, 48
+_PROBES, _SHORTEST_SLICE = 7, 5e-4
 _COLD_BYTES = 96 << 20  # of weights between two uses of the same ones: a model's do not stay in the cache
 
 
@@ -70,6 +73,7 @@ class GpuBench:
         self._stream = driver.make("cuStreamCreate", 0)
         self._events = [driver.make("cuEventCreate", 0) for _ in range(2)]
         self._multiprocessors = gpu_multiprocessors()
+        self._probed = driver.make("cuMemAlloc_v2", c_size_t(4096))
         self._memory: list[c_void_p] = []
         self._graphs: dict[str, tuple[c_void_p, int]] = {}
 
@@ -130,6 +134,16 @@ class GpuBench:
         graph, count = self._graphs[runnable[0]]
         self._driver.call("cuGraphLaunch", graph, self._stream)  # keeps the GPU busy while the timed one is queued
         return self._timed(lambda: self._driver.call("cuGraphLaunch", graph, self._stream)) / count
+
+    def is_busy(self) -> bool:
+        """Processes take turns on a GPU, so beside a busy one even the least work waits for a time slice."""
+        waits = []
+        for _ in range(_PROBES):
+            time.sleep(_SHORTEST_SLICE)  # which ends our own turn
+            start = time.perf_counter()
+            self._timed(lambda: self._driver.call("cuMemsetD32Async", self._probed, 0, c_size_t(1024), self._stream))
+            waits.append(time.perf_counter() - start)
+        return statistics.median(waits) > _SHORTEST_SLICE
 
     def _timed(self, work: Any) -> float:
         (start, end), milliseconds = self._events, c_float()

@@ -62,6 +62,14 @@ def has_coarse_results(kernel: Kernel) -> bool:
     return all(dtype in dtypes.HALVES or (is_quantised and dtypes.BYTES[dtype] == 1) for dtype in written)
 
 
+def rounds_to_bytes(kernel: Kernel) -> bool:
+    """Whether it is an 8-bit GEMM whose results all go to the next one. Its epilogue is then the limit."""
+    operands = ("int8", "float8_e4m3fn")
+    written = (parameter.dtype for parameter in kernel.parameters if parameter.written)
+    is_quantised = isinstance(kernel.body, Gemm) and kernel.dtypes[kernel.body.left.buffer] in operands
+    return is_quantised and all(dtype in operands for dtype in written)
+
+
 def over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
     return dict(zip(axes, unflatten(position, [axis.extent for axis in axes]), strict=True))
 
@@ -113,6 +121,8 @@ class Values(Emitter):
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
         self._float32 = _FLOAT32 | _FOR_HALVES if has_coarse_results(kernel) else _FLOAT32
+        self._rounds_to_bytes = rounds_to_bytes(kernel)
+        self._float32 = self._float32 | {"gelu": "bt.gelu_for_bytes"} if self._rounds_to_bytes else self._float32
 
     # ---- PDL's prologue, which runs before the previous kernel ends ----
 
@@ -263,6 +273,11 @@ class Values(Emitter):
 
     def _apply(self, operation: Apply) -> str:
         op, dtype = operation.op, operation.arguments[-1].dtype
+        if self._rounds_to_bytes and (op, dtype) == ("add", "float32") and find(Slot, operation):
+            # No other kernel has these sums, so none could get other bits for them.
+            for term, addend in (operation.arguments, operation.arguments[::-1]):
+                if isinstance(term, Apply) and term.op == "mul":
+                    return f"bt.fma({', '.join(map(self.value, (*term.arguments, addend)))})"
         if op in _INFIX:
             has_variable = not all(isinstance(argument, Const) for argument in operation.arguments)
             left, right = ((has_variable and _literal(each)) or self.value(each) for each in operation.arguments)
@@ -273,7 +288,12 @@ class Values(Emitter):
             # As on a CPU, a float wraps around a narrow integer and does not saturate.
             through = ".to(tl.int64)" if dtypes.is_float(dtype) and dtypes.BYTES[operation.dtype] < 4 else ""
             return f"{first}{through}.to({triton_type(operation.dtype)})"
-        if op in ("max", "min") and dtypes.is_float(dtype) and _is_zero(operation.arguments[1]):
+        if (
+            op in ("max", "min")
+            and dtypes.is_float(dtype)
+            and _is_zero(operation.arguments[1])
+            and not self._rounds_to_bytes
+        ):
             # The instructions rank -0 below 0, where a clamp keeps the zero that it was given.
             return f"tl.where({first} {'<' if op == 'max' else '>'} {arguments[1]}, {arguments[1]}, {first})"
         if op == "reinterpret":
@@ -373,14 +393,21 @@ class Values(Emitter):
 
     def stored(self, store: Store) -> str:
         """The store's value in its buffer's dtype."""
-        value, dtype = self.value(store.value), self.kernel.dtypes[store.buffer]
+        value, dtype = self.value(self._before_narrowing(store)), self.kernel.dtypes[store.buffer]
         if dtype in dtypes.NARROW:
             return f"bt.narrow({value}, {triton_type(dtype)})"
         return f"{value}.to(tl.int8)" if dtype == "bool" else value
 
+    def _before_narrowing(self, store: Store) -> Value:
+        """NVIDIA's conversion to fp8 saturates by itself."""
+        match store.value, self.kernel.dtypes[store.buffer]:
+            case Apply("min", (Apply("max", (unclamped, Const(-448))), Const(448))), "float8_e4m3fn":
+                return unclamped  # type: ignore[no-any-return]
+        return store.value
+
     def store_all(self, stores: Sequence[Store], axes: Sequence[Axis]) -> None:
         for store in stores:  # a later value may read what an earlier store replaces
-            self.value(store.value)
+            self.value(self._before_narrowing(store))
         for store in stores:
             address, mask = self.address(store.buffer, store.index[0]), self.mask(axes, store.guard)
             if store.combine == "add" and store.value.dtype == "bool":

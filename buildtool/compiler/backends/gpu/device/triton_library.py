@@ -296,6 +296,26 @@ def gelu_for_halves(x):
     return x * tl.where(x > 0, 1.0 - tail, tail)
 
 
+@tl.core.builtin
+def rough_tanh(x, _semantic=None):
+    """Within 5e-4. On NVIDIA's GPUs it is one instruction."""
+    if _semantic.builder.options.backend_name != "cuda":
+        return tl.extra.hip.libdevice.tanh(x, _semantic=_semantic)
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1, _semantic=_semantic)
+
+
+@triton.jit
+def gelu_for_bytes(x):
+    """The form with tanh is within 5e-4, a small part of one step."""
+    half = 0.5 * x
+    return tl.fma(half, rough_tanh(x * tl.fma(x * x, 0.0356774081, 0.797884561)), half)
+
+
+@triton.jit
+def fma(a, b, c):
+    return tl.fma(a, b, c)
+
+
 @triton.jit
 def erf_for_halves(x):
     """Near zero, the tail would leave too few digits."""

@@ -16,6 +16,7 @@ from buildtool.compiler.backends.gpu.codegen.specialised_gemm import (
     finished_width,
     pieces_read_ahead,
 )
+from buildtool.compiler.backends.gpu.codegen.values import rounds_to_bytes
 from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, power_of_two
@@ -32,7 +33,7 @@ _SPECIALISED_TILES = (
     *((PING_PONG, 128, width) for width in (64, 128, 192)),
 )
 _INSTRUCTIONS = {"gelu": 10, "erf": 14, "tanh": 14, "div": 8, "sigmoid": 4, "exp": 2, "reinterpret": 0}
-_CACHED_INSTRUCTIONS = 6000
+_CACHED_INSTRUCTIONS, _SHARE_FOR_BYTES = 6000, 0.6
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
 
@@ -112,7 +113,8 @@ class GemmCostModel:
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
         varying = [part for part in find(Apply, *body.stores) if {body.row, body.column} <= part.free_axes]
-        self.instructions = 2 + sum(_INSTRUCTIONS.get(each.op, 20 if each.op in COSTLY else 1) for each in varying)
+        self.instructions = 2.0 + sum(_INSTRUCTIONS.get(each.op, 20 if each.op in COSTLY else 1) for each in varying)
+        self.instructions *= _SHARE_FOR_BYTES if rounds_to_bytes(kernel) else 1
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
         self.prefetch = int(target.capability >= 90 and 0 < weights <= MOST_CACHED_BYTES)
