@@ -1,5 +1,7 @@
 """Recurrent layers and scans, as loops whose count follows from the sizes."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.modules import compile_module
@@ -9,6 +11,7 @@ from torch._higher_order_ops.map import map as map_slices
 from torch._higher_order_ops.scan import scan
 from torch.nn.utils import rnn
 
+from buildtool.compiler.ir.graph import Count
 from buildtool.compiler.ir.program import Bind, Enter
 from buildtool.errors import Error
 from operators.checking import check, randn
@@ -39,7 +42,7 @@ def test_recurrent_layers_take_any_length(tmp_path, precision):
 def test_a_loop_is_replayed_with_other_tensors(target):
     torch.manual_seed(0)
     calls = [[randn(length, 2, 4, seed=seed)] for seed, length in enumerate((3, 3, 1, 4))]
-    check(nn.LSTM(4, 6), *([randn(3, 2, 4, seed=seed)] for seed in range(2)), target=target)
+    check(nn.LSTM(4, 6, proj_size=3), *([randn(3, 2, 4, seed=seed)] for seed in range(2)), target=target)
 
     def cumulative(x):
         return scan(lambda total, row: (total * 0.5 + row, (total - row).sin()), torch.ones(2, 4), x, reverse=True)
@@ -77,6 +80,16 @@ def test_packed_sequences(tmp_path, kind, total):
     built.assert_matches_eager()
     with pytest.raises(Error, match="lengths must be positive"):
         built.model(x=torch.ones(2, 4, 3), lengths=torch.tensor([3, 0]))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, bias=False, nonlinearity="relu")])
+def test_a_narrow_layer_is_one_kernel_on_a_gpu(tmp_path, kind):
+    torch.manual_seed(0)
+    model = Packed(lambda inputs, width, _, **options: kind(inputs, width, **options), True)
+    inputs = {"x": ("float32", [3, 4, 3]), "lengths": ("int64", [3], (1, 4))}
+    built = compile_module(model, tmp_path, inputs, target="sm_90")
+    built.assert_matches_eager(slice(1))
+    assert not any(isinstance(step, Count) for step in built.program.entries[0].steps)
 
 
 class Loop(nn.Module):

@@ -29,7 +29,9 @@ def test_elimination(size, where):
     check(solved, [a, randn(7, size, 2)], target=where)
 
 
-@pytest.mark.parametrize(("rows", "columns", "where"), [(3, 3, "cpu"), (20, 33, "cpu"), (3, 2, "sm_90")])
+@pytest.mark.parametrize(
+    ("rows", "columns", "where"), [(3, 3, "cpu"), (20, 33, "cpu"), (3, 2, "sm_90"), (5, 7, "sm_90")]
+)
 def test_jacobi_on_hard_matrices(rows, columns, where):
     def factorised(a):
         return *linalg.svd(a, full_matrices=False), *linalg.eigh(a.mT @ a)

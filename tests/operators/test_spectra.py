@@ -28,7 +28,8 @@ def test_complex_arithmetic(target):
 
 
 @pytest.mark.parametrize(
-    ("length", "where"), [(400, "cpu"), (1031, "cpu"), (9450, "cpu"), (7, "sm_90"), (640, "sm_90")]
+    ("length", "where"),
+    [(400, "cpu"), (1031, "cpu"), (9450, "cpu"), *((length, "sm_90") for length in (7, 64, 400, 4608))],
 )
 def test_each_way_to_transform(length, where):
     def transforms(x):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from buildtool.compiler.ir.index import Axis, Index, Shape, Symbol
 from buildtool.compiler.ir.term import Mapper, Term
@@ -217,6 +217,18 @@ class CallRoutine(Operation):
     name: str
     tensors: tuple[Formula, ...]
     sizes: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class CallKernel(Operation):
+    """The same for a GPU's `module.function`, which takes its block, the first tensor, the result, and the rest."""
+
+    name: str
+    tensors: tuple[Formula, ...]
+    sizes: Shape
+    constants: tuple[Any, ...]
+    blocks: Index
+    warps: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,6 +55,7 @@ _LOWERINGS: dict[type, Callable[[Context, Node, Any], None]] = {
     graph.Softmax: loops.lower_softmax,
     graph.SafeSoftmax: loops.lower_softmax,
     graph.CallRoutine: routines.lower_routine,
+    graph.CallKernel: routines.lower_kernel,
     graph.Sort: routines.lower_sort,
     graph.Scan: routines.lower_scan,
     graph.Dequantise: weight_only.lower_dequantise,

@@ -88,7 +88,8 @@ def _in_layout(context: Context, right: Formula, operands: Operands) -> Value:
     index = [axis.index for axis in right.axes]
     if not context.rules.packs_panels:
         plain = axes_of(right.shape)
-        return context.operand(Formula(plain, right(*plain)), operands.right, None)(*index)
+        contiguous = None if right.shape[2] is ONE else -1  # torch keeps a window's taps innermost
+        return context.operand(Formula(plain, right(*plain)), operands.right, contiguous)(*index)
     panels, (groups, columns, taps, depths) = Panels(operands.left), right.shape
     axes = axes_of(panels.shape(groups, columns, taps, context.rules.panel_steps(operands, taps, depths)))
     _, column, _, depth = source = panels.unpacked(*(axis.index for axis in axes))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import CallRoutine, Node, Scan, Sort
+from buildtool.compiler.ir.graph import CallKernel, CallRoutine, Node, Scan, Sort
 from buildtool.compiler.ir.index import (
     ONE,
     ZERO,
@@ -27,7 +27,7 @@ from buildtool.compiler.ir.program import Buffer
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Reduce, axes_of, guarded, non_negative, reduce, where
 from buildtool.compiler.lowering.context import Context
 
-_TRITON = Path(__file__).parents[1] / "backends" / "gpu" / "device" / "ordering.py"
+_TRITON = Path(__file__).parents[1] / "backends" / "gpu" / "device"
 _MOST_TASKS = 64  # of a CPU's sort, each with a workspace
 _BLOCK, _SORTED_TILE, _SCANNED_TILE = 1024, 2048, 4096  # elements: the fewest for a block, and the most
 _NEIGHBOURS = 32  # lines that a block scans together, where they lie side by side in memory
@@ -36,6 +36,12 @@ _NEIGHBOURS = 32  # lines that a block scans together, where they lie side by si
 def lower_routine(context: Context, node: Node, call: CallRoutine) -> None:
     tensors = [_dense(context, node, x, range(len(x.shape))) for x in call.tensors]
     _call(context, node, call.name, tensors, context.allocate(node), (ZERO,), call.sizes)
+
+
+def lower_kernel(context: Context, node: Node, call: CallKernel) -> None:
+    first, *others = (_dense(context, node, x, range(len(x.shape))) for x in call.tensors)
+    buffers = first, context.allocate(node), *others
+    _launch(context, node, call.name, buffers, call.blocks, call.sizes, call.constants, call.warps)
 
 
 def lower_sort(context: Context, node: Node, sort: Sort) -> None:
@@ -60,7 +66,7 @@ def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length
     _launch(
         context,
         node,
-        "sort_tiles",
+        "ordering.sort_tiles",
         (items, runs),
         ceil_divide(rows, height) * tiles,
         (rows, length),
@@ -69,7 +75,7 @@ def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length
     )
     while run < length.bounds[1]:
         merged = _scratch(context, node, f"runs of {2 * run}", rows * length)
-        _launch(context, node, "merge_runs", (runs, merged), rows * tiles, (length,), (run, bits), warps)
+        _launch(context, node, "ordering.merge_runs", (runs, merged), rows * tiles, (length,), (run, bits), warps)
         runs, run = merged, 2 * run
     return runs
 
@@ -108,7 +114,7 @@ def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer, y: Buffer, 
         _launch(
             context,
             node,
-            "scan_tiles",
+            "ordering.scan_tiles",
             (x, result, earlier),
             blocks,
             sizes,
@@ -183,10 +189,11 @@ def _launch(
     constants: Sequence[object],
     warps: int,
 ) -> None:
-    """The second buffer is the one that it writes."""
+    """Of a function in `backends/gpu/device`, named with its module. The second buffer is the one that it writes."""
+    module, name = name.split(".")
     arguments = [f"tensors[{number}]" for number in range(len(buffers))]
     arguments += [str(as_index(size).constant or f"sizes[{number}]") for number, size in enumerate(sizes, 3)]
     call = f"{name}(block, {', '.join([*arguments, *map(repr, constants)])})"
     tensors, grid = tuple(map(_whole, buffers)), (blocks, ONE, ONE, *map(as_index, sizes))
-    body = UserKernel(call, _TRITON.read_text(), tensors, grid, warps, 1, (_written(buffers[1]),))
+    body = UserKernel(call, (_TRITON / f"{module}.py").read_text(), tensors, grid, warps, 1, (_written(buffers[1]),))
     context.program.nests.append(LoopNest(body, (node.origin,)))

@@ -11,6 +11,7 @@ from buildtool.compiler.ir.graph import (
     EFFECTS,
     Attend,
     AttendBackward,
+    CallKernel,
     Dequantise,
     Function,
     Node,
@@ -39,7 +40,7 @@ def constant_nodes(function: Function) -> set[str]:
     constant: set[str] = set()
     for node in every_node(function.nodes):
         operation = node.operation
-        if isinstance(operation, (*EFFECTS, Variable, Attend, AttendBackward, WeightGradient)):
+        if isinstance(operation, (*EFFECTS, Variable, Attend, AttendBackward, WeightGradient, CallKernel)):
             continue
         if isinstance(operation, Source):
             if operation.role in ("parameter", "constant"):

@@ -17,6 +17,7 @@ from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.compiler.tuning.evaluation import Evaluator, narrowed, widened
 
 _MOST_POINTS, _MOST_WORK = 96, 1 << 19
+_LEAST_FP8_STEP = 2**-9
 _QUANTISED = "int8", "uint8", "int16"
 
 
@@ -96,6 +97,7 @@ class Reference(Evaluator):
             finite = np.abs(expected[np.isfinite(expected)].astype(float))
             slack = self._tolerance * (finite.mean() if finite.size else 0)
             slack = max(slack, self._kernel.dtypes[name] in _QUANTISED)  # a near tie may round either way
+            slack = max(slack, _LEAST_FP8_STEP * (self._kernel.dtypes[name] in dtypes.FP8))
             close = np.isclose(found, expected, self._tolerance, slack, equal_nan=True)
             if not close.all():
                 at = int(np.argmin(close))

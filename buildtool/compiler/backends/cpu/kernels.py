@@ -12,6 +12,7 @@ from buildtool.compiler.backends.launcher import arguments_structure, pointer_ty
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import PAGE
 from buildtool.compiler.ir.index import (
+    ONE,
     ZERO,
     Axis,
     Index,
@@ -29,7 +30,7 @@ from buildtool.compiler.ir.kernel import (
     Routine,
     Store,
 )
-from buildtool.compiler.ir.term import substitute
+from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import TRUE, Load, Value
 from buildtool.compiler.ir.weight_formats import Dequantised
 from buildtool.compiler.lowering.rules import CpuRules
@@ -131,6 +132,18 @@ class KernelWriter:
                     values.store_all(self.kernel.body.stores, bindings)
         self._function("void", name, "const bt_block *block", values)
 
+    def _prefetch_function(self, body: Gemm) -> None:
+        values, first = self._values(), Axis("first_column", body.column.extent)
+        accesses: list[Load | Store] = [*find(Load, *body.stores), *body.stores]
+        values.line("const int64_t group = block->outer, first_column = block->first_column;")
+        with values.loop(body.row, "block->first_row", "block->first_row + block->rows"):
+            for each in (x for x in accesses if body.row in x.index[0].free_axes and x.free_axes <= set(body.axes)):
+                if each.index[0].stride(body.column) is ONE and not each.index[0].buffers_read:
+                    start = values.address(each.buffer, substitute(each.index[0], {body.column: first.index}))
+                    size = dtypes.BYTES[self.kernel.dtypes[each.buffer]]
+                    values.line(f"bt_prefetch_run({start}, block->columns * {size}, {int(isinstance(each, Store))});")
+        self._function("void", "prefetch", "const bt_block *block", values)
+
     def grouped_gemm(self, body: GroupedGemm) -> list[str]:
         values = self._values()
         values.line(f"return (bt_group){{{values.index(body.rows_end)}, {values.index(body.matrix)}}};")
@@ -151,9 +164,10 @@ class KernelWriter:
             ]
         self._function("void", "locate", "int64_t group, int64_t first_row, int64_t rows, const void **starts", values)
         self._block_function("epilogue", [body.group], body.row, body.column, None)
+        self._prefetch_function(body)
         extents = ", ".join(c_index(axis.extent) for axis in (*body.axes, body.tap, body.depth))
         right = f"(const char *)arguments->{body.stored_right.buffer}"
-        fields = f"arguments, {extents}, {right}, locate, epilogue{grouping}"
+        fields = f"arguments, {extents}, {right}, locate, epilogue, prefetch{grouping}"
         call = f"bt_run_gemm(frame, &gemm, &bt_tiles_{microkernel_set(self.kernel)}, configuration);"
         if runs_on_amx(body, self.target):
             call = f"bt_run_amx_gemm_{microkernel_set(self.kernel)}(frame, &gemm, configuration);"

@@ -102,6 +102,7 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
             const bool tall = cell.rows - row > LINES, wide = panel + 1 < cell.end_panel;
             const uintptr_t later = following + bt_min(row / SIDE * fetched, LINES - fetched) * (g->panel_bytes / LINES);
             const row_tile *own = row_tiles + row / LINES;
+            bt_prefetch_tile(g, &cell, row, bt_min(SIDE, cell.rows - row), panel);
             if (tall && wide) tile(p, own, per_tap, right, sums, later, fetched, true, true);
             else tile(p, own, per_tap, right, sums, later, fetched, tall, wide);
             BT_MEMORY_BARRIER();

@@ -75,10 +75,18 @@ BT_INLINE const char *bt_panel_after(const bt_grid *g, int64_t task, const bt_ce
     return next.rows > 0 ? bt_panel_at(g, next.matrix, next.first_panel) : bt_panel_at(g, cell->matrix, panel);
 }
 
-BT_INLINE void bt_finish_tile(const bt_grid *g, const bt_cell *cell, int64_t row, int64_t rows, int64_t panel, float *sums) {
+BT_INLINE bt_block bt_tile_at(const bt_grid *g, const bt_cell *cell, int64_t row, int64_t rows, int64_t panel, float *sums) {
     const int64_t width = g->tile_panels * BT_PANEL, column = panel * BT_PANEL;
-    const bt_block block = {cell->group, 0, cell->first_row + row, rows, column,
-                            bt_min(width, g->gemm->columns - column), sums, width};
+    return (bt_block){cell->group, 0, cell->first_row + row, rows, column, bt_min(width, g->gemm->columns - column), sums, width};
+}
+
+BT_INLINE void bt_prefetch_tile(const bt_grid *g, const bt_cell *cell, int64_t row, int64_t rows, int64_t panel) {
+    const bt_block block = bt_tile_at(g, cell, row, rows, panel, NULL);
+    g->gemm->prefetch(g->gemm->arguments, &block);
+}
+
+BT_INLINE void bt_finish_tile(const bt_grid *g, const bt_cell *cell, int64_t row, int64_t rows, int64_t panel, float *sums) {
+    const bt_block block = bt_tile_at(g, cell, row, rows, panel, sums);
     g->gemm->epilogue(g->gemm->arguments, &block);
 }
 

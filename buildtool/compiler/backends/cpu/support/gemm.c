@@ -33,6 +33,7 @@ static void sweep(const plan *p, const bt_cell *cell, bt_microkernel_job job, in
         job.prefetch = (const char *)((uintptr_t)later + turn * g->panel_bytes + ahead * p->stretch_taps * p->stretch_steps);
         job.rows = starts + row;
         job.sums = in_one_go ? sums : sums + row * job.sums_stride;
+        if (last) bt_prefetch_tile(g, cell, row, rows, panel);
         p->set->tiles[rows - 1][panels - 1](&job);
         if (last) bt_finish_tile(g, cell, row, rows, panel, job.sums);
         row += rows;

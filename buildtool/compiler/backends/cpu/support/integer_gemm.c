@@ -164,6 +164,7 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
         widen_groups(p, &s, columns);
         for (int64_t row = 0; row < cell.rows; row += TILE_ROWS) {
             const int64_t rows = bt_min(TILE_ROWS, cell.rows - row);
+            bt_prefetch_tile(&p->grid, &cell, row, rows, panel);
 #define WITH(count) if (count <= TILE_ROWS && rows == count) tile(inputs + row * blocks, &s, columns, blocks, out, bt_min(count, TILE_ROWS));
             WITH(1) WITH(2) WITH(3) WITH(4) WITH(5) WITH(6)
             bt_finish_tile(&p->grid, &cell, row, rows, panel, out);

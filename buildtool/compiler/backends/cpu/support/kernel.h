@@ -29,6 +29,7 @@ typedef struct {
     /* Sets `starts[tap * rows + row]` for a block of rows. */
     void (*locate)(const void *arguments, int64_t group, int64_t first_row, int64_t rows, const void **starts);
     bt_block_function epilogue;
+    bt_block_function prefetch; /* of what the epilogue will read and write */
     /* The rest is only for a grouped GEMM, whose groups have up to `rows` rows and choose their matrices. */
     bt_group (*describe)(const void *arguments, int64_t group);
     int64_t typical_rows;
@@ -56,6 +57,18 @@ typedef struct {
 typedef void bt_weight_only_gemm(bt_frame *frame, const bt_gemm *gemm, const bt_weight_groups *groups, const int32_t *configuration);
 bt_weight_only_gemm bt_run_integer_gemm_int4, bt_run_integer_gemm_int8;
 bt_weight_only_gemm bt_run_decoding_gemm_int4, bt_run_decoding_gemm_int8, bt_run_decoding_gemm_fp8;
+
+/* Asks for the lines to be owned, since a store that misses holds up all that follow it. */
+BT_INLINE void bt_prefetch_run(const void *start, int64_t bytes, bool is_written) {
+    for (uintptr_t line = (uintptr_t)start & ~(uintptr_t)63; line < (uintptr_t)start + bytes; line += 64) {
+        if (!is_written) __builtin_prefetch((const void *)line);
+#ifdef __x86_64__
+        else __asm__("prefetchw (%0)" : : "r"(line));
+#else
+        else __builtin_prefetch((const void *)line, 1);
+#endif
+    }
+}
 
 /* Integer tiles leave their sums as they are. */
 BT_INLINE void bt_convert_sums(float *sums) {

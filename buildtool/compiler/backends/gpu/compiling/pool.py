@@ -25,6 +25,7 @@ from buildtool.compiler.toolchain.own_source import OwnSource
 from buildtool.errors import CompileError
 from buildtool.targets import GpuTarget
 
+PATIENCE = 600.0  # seconds, after which the compiler is taken to hang
 _SWIZZLE_CODES = {32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
 
 
@@ -154,11 +155,15 @@ class _Worker:
             self._child = Child(f"{__package__}.worker", triton_environment(compiler_environment()) | settings)
         self._child.send(job)
         try:
-            answer: dict[str, Any] = self._child.receive()
+            answer: dict[str, Any] | None = self._child.receive(PATIENCE)
         except ChildExitedError as ended:
             self._child = None
             detail = ended.last_line and f": {ended.last_line}"
             raise CompileError(f"Triton's compiler ended with status {ended.status}{detail}") from None
+        if answer is None:
+            self.stop()
+            self._child = None
+            raise CompileError(f"Triton's compiler did not finish in {PATIENCE:g} seconds")
         if "error" in answer:
             raise CompileError(f"it does not compile: {answer['error']}")
         return answer

@@ -2,7 +2,7 @@
 
 The batch is the last dimension, so a vector's lanes hold different matrices. Rows are chosen by masks, since each
 lane would choose its own. The cost grows as n^3 with a large constant: nothing here is blocked.
-For all but the smallest, a CPU calls routines that take a matrix at a time.
+For all but the smallest, a CPU calls routines that take a matrix at a time; so does a GPU for Jacobi's method.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ import torch
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
 from buildtool.compiler.frontend.translation.counted_loops import scan
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.ir.graph import CallRoutine
-from buildtool.compiler.ir.index import Index, IndexLike, as_index, minimum
+from buildtool.compiler.ir.graph import CallKernel, CallRoutine
+from buildtool.compiler.ir.index import Index, IndexLike, as_index, minimum, power_of_two
 from buildtool.compiler.ir.value import Value, apply, cast, from_index, inside, non_negative, where
 
-_MOST_UNROLLED, _SMALLEST_FOR_ROUTINES = 4, 9
+_MOST_UNROLLED, _SMALLEST_FOR_ROUTINES, _MOST_FOR_A_BLOCK = 4, 9, 4096
 _NEGLIGIBLE = {"float32": 1e-18, "float64": 1e-150}  # beside a largest element of 1. Its square is still normal
 _LIBRARY = torch.library.Library("buildtool", "FRAGMENT")
 
@@ -282,4 +282,20 @@ def jacobi(b: Builder, first: Tensor, symmetric: bool) -> list[Tensor]:
         rotations = _converted([count, count, batch], dtype, lambda i, j, z: found(z, count * (rows + j) + i))
         return [_converted(first.shape, dtype, lambda i, j, z: found(z, j * rows + i)), rotations]
 
-    return _by_size(b, count, diagonalised if symmetric else orthogonalised, loops)
+    def by_blocks() -> list[Tensor]:
+        sides = rows.bounds[1], count.bounds[1]
+        tile = power_of_two(sides[0]), power_of_two(sides[1])
+        if rows.symbols or count.symbols or sides[1] < 2 or max(tile) * tile[1] > _MOST_FOR_A_BLOCK:
+            return loops()
+        matrices = formula_of([batch, rows, count], lambda z, i, j: first(i, j, z))
+        constants, warps = (
+            ((*sides, *tile), sweeps, symmetric, _NEGLIGIBLE[dtype]),
+            min(max(max(tile) * tile[1] // 128, 1), 16),
+        )
+        call = CallKernel("jacobi.rotate", (matrices,), (), constants, batch, warps)
+        found = b.add(call, [batch, 2 * (rows + count), count], dtype, keeps_precision=True)
+        rotations = view(found, [count, count, batch], lambda i, j, z: found(z, rows + i, j))
+        return [view(found, first.shape, lambda i, j, z: found(z, i, j)), rotations]
+
+    on_cpu = loops if count.bounds[1] < _SMALLEST_FOR_ROUTINES else diagonalised if symmetric else orthogonalised
+    return b.by_device(on_cpu, by_blocks)

@@ -1,4 +1,4 @@
-"""Fourier transforms. A short one is a matmul; or on a CPU, if its length has only small factors, a routine.
+"""Fourier transforms. A short one is a matmul; or, if its length has only small factors, a routine.
 
 Cooley and Tukey's method cuts a long one into short ones, and Bluestein's turns any other length into a power of two.
 """
@@ -14,7 +14,7 @@ from buildtool.compiler.frontend.translation.complex_numbers import paired, part
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import transposed
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import CallRoutine, Linear
+from buildtool.compiler.ir.graph import CallKernel, CallRoutine, Linear
 from buildtool.compiler.ir.index import (
     Index,
     IndexLike,
@@ -23,17 +23,18 @@ from buildtool.compiler.ir.index import (
     dense_strides,
     flatten,
     minimum,
+    power_of_two,
     product,
 )
 from buildtool.compiler.ir.ranges import typical
-from buildtool.compiler.ir.value import Value, apply, cast, guarded, inside, non_negative, where
+from buildtool.compiler.ir.value import Formula, Value, apply, cast, guarded, inside, non_negative, where
 
 Signal = tuple[Tensor, ...]  # along the last dimension: the real part, and the imaginary one if there is any
 Pair = tuple[Value, Value]
 
 _MOST_TERMS = 1 << 18  # of a matmul's matrix, where the length has factors
 _MOST_TERMS_OF_ANY = 1 << 20
-_RADIX = 64
+_RADIX, _GPU_TILE = 64, 1024
 _SHORTEST_ROUTINE, _LONGEST_ROUTINE, _BLOCK, _SMALL_PRIMES = 48, 4096, 16, 2 * 3 * 5 * 7 * 11 * 13  # see routines.h
 
 
@@ -91,7 +92,7 @@ def _transform(b: Builder, x: Signal, sign: int, kept: Index, length: Index | No
     fixed = length.constant or 0
     if fixed >= _SHORTEST_ROUTINE and _SMALL_PRIMES**32 % fixed == 0 and dtypes.computed_as(x[0].dtype) == "float32":
         on_cpu = partial(_by_routine, b, x, sign, kept, fixed, results)
-        return tuple(b.by_device(on_cpu, partial(_by_formulas, b, x, sign, kept, length, results)))
+        return tuple(b.by_device(on_cpu, partial(_by_kernel, b, x, sign, kept, fixed, results)))
     return _by_formulas(b, x, sign, kept, length, results)
 
 
@@ -99,14 +100,9 @@ def _by_routine(b: Builder, x: Signal, sign: int, kept: Index, length: int, resu
     """The routine has a row in each lane, so a long transform of few rows is cut into many short ones."""
     rows = x[0].shape[:-1]
     if length > (_LONGEST_ROUTINE if typical(product(rows)) >= _BLOCK // 2 else _LONGEST_ROUTINE // 4):
-        first = max(each for each in range(2, math.isqrt(length) + 1) if not length % each)
-        return _by_factors(b, x, sign, kept, first, length // first, results)
-    turns = _turns(b, as_index(length), sign, "float32")
-    table = formula_of([length, 2], lambda at, part: where(non_negative(part - 1), turns(at)[1], turns(at)[0]))
-    parts = (formula_of([*rows, length], lambda *i, part=part: _padded(part, i)) for part in x)
-    call = CallRoutine(
-        f"fourier_{'real' if len(x) == 1 else 'complex'}", (table, *parts), (product(rows), as_index(length))
-    )
+        return _by_similar_factors(b, x, sign, kept, length, results)
+    name = f"fourier_{'real' if len(x) == 1 else 'complex'}"
+    call = CallRoutine(name, _operands(b, x, sign, length), (product(rows), as_index(length)))
     spectra = b.add(call, [ceil_divide(product(rows), _BLOCK), length, 2, _BLOCK], "float32", keeps_precision=True)
 
     def element(part: int, *index: Index) -> Value:
@@ -114,6 +110,35 @@ def _by_routine(b: Builder, x: Signal, sign: int, kept: Index, length: int, resu
         return spectra(row // _BLOCK, index[-1], part, row % _BLOCK)
 
     return tuple(view(spectra, [*rows, kept], partial(element, part)) for part in range(results))
+
+
+def _by_kernel(b: Builder, x: Signal, sign: int, kept: Index, length: int, results: int) -> Signal:
+    rows, even = x[0].shape[:-1], length & -length
+    odd, padded = length // even, power_of_two(length // even)
+    if padded * even > _LONGEST_ROUTINE:
+        return _by_similar_factors(b, x, sign, kept, length, results)
+    if odd > _RADIX:
+        return _by_formulas(b, x, sign, kept, as_index(length), results)
+    height, (table, *parts) = max(_GPU_TILE // (padded * even), 1), _operands(b, x, sign, length)
+    constants = (height, odd, padded, even.bit_length() - 1), (len(x), results)
+    blocks, warps = ceil_divide(product(rows), height), height * padded * even // 256
+    call = CallKernel(
+        "fourier.transform", (table, parts[0], parts[-1]), (product(rows), kept), constants, blocks, warps
+    )
+    spectra = b.add(call, [results, *rows, kept], "float32", keeps_precision=True)
+    return tuple(view(spectra, [*rows, kept], partial(spectra, part)) for part in range(results))
+
+
+def _operands(b: Builder, x: Signal, sign: int, length: int) -> tuple[Formula, ...]:
+    """The roots of unity, and then the signal's parts at their whole length."""
+    turns = _turns(b, as_index(length), sign, "float32")
+    table = formula_of([length, 2], lambda at, part: where(non_negative(part - 1), turns(at)[1], turns(at)[0]))
+    return table, *(formula_of([*part.shape[:-1], length], lambda *i, part=part: _padded(part, i)) for part in x)
+
+
+def _by_similar_factors(b: Builder, x: Signal, sign: int, kept: Index, length: int, results: int) -> Signal:
+    first = max(each for each in range(2, math.isqrt(length) + 1) if not length % each)
+    return _by_factors(b, x, sign, kept, first, length // first, results)
 
 
 def _by_formulas(b: Builder, x: Signal, sign: int, kept: Index, length: Index, results: int) -> Signal:

@@ -7,15 +7,17 @@ from functools import partial
 
 import torch
 
-from buildtool.compiler.frontend.translation.builder import Builder, Tensor
+from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, filled, formula_of, view
 from buildtool.compiler.frontend.translation.counted_loops import scan
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Linear
-from buildtool.compiler.ir.index import Index
-from buildtool.compiler.ir.value import Value, apply, from_index, where
+from buildtool.compiler.ir.graph import CallKernel, Linear
+from buildtool.compiler.ir.index import Index, power_of_two
+from buildtool.compiler.ir.ranges import typical
+from buildtool.compiler.ir.value import Value, apply, from_index, non_negative, where
 
 KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
+_WIDEST_IN_REGISTERS, _MOST_BLOCKS = 128, 1024
 
 
 @torch.library.custom_op("buildtool::recurrent", mutates_args=())
@@ -127,5 +129,33 @@ def one_layer(
         new = list(map(kept, new, before))
         return [*new, new[0]]
 
-    *last, outputs = scan(b, x.shape[0], [b.statistic(each.shape, dtype, each) for each in states], step, reverse)
-    return [outputs, *last]
+    def loop() -> list[Tensor]:
+        *last, outputs = scan(b, x.shape[0], [b.statistic(each.shape, dtype, each) for each in states], step, reverse)
+        return [outputs, *last]
+
+    is_narrow = 0 < (width.constant or 0) <= _WIDEST_IN_REGISTERS and typical(x.shape[1]) <= _MOST_BLOCKS
+    if not is_narrow or len(weights) % 2 or dtype != "float32":
+        return loop()
+    return b.by_device(loop, partial(_in_registers, b, kind, from_inputs, states, weights, batch_sizes, reverse))
+
+
+def _in_registers(
+    b: Builder,
+    kind: str,
+    inputs: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    batch_sizes: Tensor | None,
+    reverse: bool,
+) -> list[Tensor]:
+    """One kernel for the whole loop, since the launches of a turn would take ten times as long as its work."""
+    (times, batch, gated), width = inputs.shape, states[0].shape[1].at({})
+    bias = weights[3] if len(weights) > 3 else filled([gated], "float32", 0)
+    first = formula_of([2, batch, width], lambda n, *i: where(non_negative(n - 1), states[-1](*i), states[0](*i)))
+    moving = formula_of([times], lambda time: element_as(batch_sizes or batch, "float32", [time]))
+    tensors, padded = (inputs.formula, weights[1].formula, bias.formula, first, moving), power_of_two(max(width, 16))
+    constants = (width, padded, gated.at({}) // width, int(reverse)), kind
+    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, min(padded // 8, 16))
+    found = b.add(call, [times + len(states), batch, width], "float32", keeps_precision=True)
+    last = (view(found, [batch, width], partial(found, times + number)) for number in range(len(states)))
+    return [view(found, [times, batch, width], found), *last]
