@@ -60,6 +60,7 @@ REPAIRS = {
     "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16, "hybrid_layer_ids": [1]},
 }
 NEEDED = {
+    "vocab_size": 300,
     "head_dim": 16,
     "num_key_value_heads": 2,
     "num_experts_per_tok": 2,
@@ -87,6 +88,17 @@ def cut_down(settings, is_decoder=True):
         elif isinstance(value, list) and len(value) == layers:  # one of each kind, as far as two layers go
             value = [value[0], next((each for each in value if each != value[0]), value[0])]
         small[name] = value
+    if isinstance(settings.get("num_heads"), list | tuple):  # each stage's width must divide among its heads
+        small |= {name: settings[name] for name in ("embed_dim", "hidden_size") if name in settings}
+    if (
+        layers
+        and "depths" not in settings
+        and (tapped := settings.get("out_features") or settings.get("backbone_out_indices"))
+    ):
+        count = max(len(tapped), 2)
+        small = {name: value for name, value in small.items() if name not in ("out_features", "stage_names")}
+        small |= {"num_hidden_layers": count, "out_indices": list(range(1, count + 1))[-len(tapped) :]}
+        small |= {"backbone_out_indices": list(range(count))} if settings.get("backbone_out_indices") else {}
     if heads := settings.get("num_key_value_heads"):
         small["num_key_value_heads"] = 4 if heads == settings.get("num_attention_heads") else 2
     if "qk_rope_head_dim" in small:

@@ -47,6 +47,7 @@ MAPPINGS = {
     "vision": ["IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "SEMANTIC_SEGMENTATION", "DEPTH_ESTIMATION"],
     "audio": ["CTC", "AUDIO_CLASSIFICATION", "SPEECH_SEQ_2_SEQ"],
 }
+BARE = "pp_lcnet", "pp_ocr"  # their outputs have no logits
 DIMS = {"batch": 3, "length": 140, "target": 20, "samples": (2000, 6000), "frames": (40, 100), "h": (2, 5), "w": (2, 5)}
 IDS = "int64", ["batch", "length"], (3, 99)
 ATTENDING = {"num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2}
@@ -110,11 +111,17 @@ def from_transformers(group, family, class_name):
         choices = images("pixel_values", getattr(vision, "num_channels", 3), getattr(vision, "image_size", None) or 224)
     elif group == "audio":
         name, bins = model.main_input_name, getattr(getattr(config, "encoder_config", config), "num_mel_bins", 80)
-        shapes = ["samples"], ["frames", bins], ["frames", 160], [bins, 74], [getattr(config, "max_length", 9), bins]
+        shapes = (
+            ["samples"],
+            *(["frames", n] for n in (bins, 160, 320)),
+            [bins, 74],
+            [getattr(config, "max_length", 9), bins],
+        )
         choices = [{name: ("float32", ["batch", *shape])} for shape in shapes]
     else:
         choices = [{"input_ids": IDS, "attention_mask": (*IDS[:2], (0, 1))}, {"input_ids": IDS}]
-    return model, [each | rest for each in choices], "predicted_depth" if "Depth" in class_name else "logits"
+    output = "predicted_depth" if "Depth" in class_name else "logits"
+    return model, [each | rest for each in choices], "last_hidden_state" if family.startswith(BARE) else output
 
 
 def from_timm(names):

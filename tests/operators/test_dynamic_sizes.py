@@ -55,6 +55,8 @@ def branching(self, x, n):
         (windows, 1, 1),
         (chunks, 1, 1),
         (rounded, 1, 1),
+        (lambda _, x, n: (x.new_ones(math.ceil(n / 6) * 6), x.new_ones(math.floor((n + 9) / 4))), 1, 1),
+        (lambda _, x, n: (torch.as_tensor([(n, 2), (3, n // 2)]).prod(1), x / x.new_tensor([n, 1, 2, n])), 1, 1),
         (patches, 2, 1),
         (lambda _, x, n: x * max((n + 2) / (n + 1), 1.0), 1, 1),
         (lambda _, x, n: x.topk(int(float(n) * 0.7), 1)[0], 2, 1),

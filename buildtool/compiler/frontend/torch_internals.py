@@ -273,8 +273,8 @@ def recording_bool_calls(note: Callable[[Any, FrameType], None]) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def rewriting_sums(rewrite: Callable[[Any], Any]) -> Iterator[None]:
-    """Replaces the expression of each sum or difference of symbolic integers with an equal one."""
+def rewriting_sizes(rewrite: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces the expression of each symbolic integer that is a sum, or was rounded, with an equal one."""
 
     def rewriting(name: str) -> Any:
         original = getattr(SymNode, name)
@@ -287,7 +287,7 @@ def rewriting_sums(rewrite: Callable[[Any], Any]) -> Iterator[None]:
 
         return patch.object(SymNode, name, method)
 
-    with rewriting("add"), rewriting("sub"), rewriting("sym_sum"):
+    with rewriting("add"), rewriting("sub"), rewriting("sym_sum"), rewriting("ceil"), rewriting("floor"):
         yield
 
 

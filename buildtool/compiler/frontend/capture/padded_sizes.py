@@ -1,6 +1,7 @@
 """Writes a size that is padded or cropped to a multiple as a product: `n + -n % 7` as `7 * ((n + 6) // 7)`.
 
-Torch multiplies sums out at each reshape, so a model that pads to its windows would take minutes to trace.
+So is `math.ceil(n / 7) * 7`. Torch multiplies sums out at each reshape, so a model that pads to its windows would
+otherwise take minutes to trace.
 """
 
 from __future__ import annotations
@@ -11,15 +12,20 @@ from typing import Any
 
 import sympy
 
-from buildtool.compiler.frontend.torch_internals import FloorDiv, rewriting_sums
+from buildtool.compiler.frontend.torch_internals import FloorDiv, rewriting_sizes
 
 
 def multiples_as_products() -> AbstractContextManager[None]:
-    return rewriting_sums(_as_product)
+    return rewriting_sizes(_as_product)
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def _as_product(total: Any) -> Any:
+    rounding, quotient = type(total).__name__, total.args[0] if total.args else None
+    if rounding in ("CeilToInt", "FloorToInt") and type(quotient).__name__ == "IntTrueDiv":
+        top, bottom = quotient.args  # type: ignore[union-attr]
+        if bottom.is_Integer and bottom > 0:
+            return FloorDiv(top + (bottom - 1) * int(rounding == "CeilToInt"), bottom)
     for term in total.args if total.is_Add else ():
         sign, remainder = term.as_coeff_Mul()
         if sign in (1, -1) and (divisor := _divisor_of(remainder)):

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from buildtool.compiler.frontend.capture.python_loops import LoopTracing, marked_loops, unrolled_loops
 from buildtool.compiler.frontend.capture.python_numbers import symbolic_numbers
 from buildtool.compiler.frontend.capture.recurrent_layers import whole_recurrent_layers
+from buildtool.compiler.frontend.torch_internals import pytree
 
 
 @contextlib.contextmanager
@@ -50,6 +51,10 @@ class _DynamicArguments(TorchFunctionMode):  # type: ignore[misc]
                 extra = value.dim() - target.dim() if isinstance(value, torch.Tensor) else None
                 target.fill_(value) if extra is None else target.copy_(value[(0,) * extra] if extra > 0 else value)
                 return None
+        if function in (torch.as_tensor, torch.asarray, torch.Tensor.new_tensor) and args:
+            *like, data = args[: 1 + (function is torch.Tensor.new_tensor)]
+            if len(args) == len(like) + 1 and any(isinstance(x, torch.SymInt) for x in pytree.tree_leaves(data)):
+                return torch.tensor(data, dtype=kwargs.get("dtype", like[0].dtype if like else None))
         if pool := re.fullmatch(r"(avg|max)_pool(\d)d", getattr(function, "__name__", "")):
             given = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
             window = _each(given["kernel_size"], int(pool[2]))
