@@ -80,15 +80,25 @@ def test_overrides_choose_for_each_module(tmp_path):
     assert kinds(built.program) == ["int4"] * 4
 
 
-def test_a_row_depends_on_no_other_and_keeps_its_nan(tmp_path):
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+def test_a_row_depends_on_no_other_and_keeps_its_nan(tmp_path, weights):
     torch.manual_seed(0)
-    inputs = {"input": ("float32", ["rows", 70])}
-    model = compile_module(nn.Linear(70, 37), tmp_path, inputs, {"rows": 64}, precision=Precision(weights="int4")).model
-    x = np.random.default_rng(0).standard_normal((53, 70), np.float32)
-    x[3, 69], x[4], x[5] = np.nan, 0, 1e20 * x[5]
+    inputs = {"input": ("float32", ["rows", 198])}
+    model = compile_module(
+        nn.Linear(198, 37), tmp_path, inputs, {"rows": 64}, precision=Precision(weights=weights)
+    ).model
+    x = np.random.default_rng(0).standard_normal((53, 198), np.float32)
+    x[3, 197], x[4], x[5] = np.nan, 0, 1e20 * x[5]
     (whole,) = model(input=x).values()
     np.testing.assert_array_equal(whole, [next(iter(model(input=row[None]).values()))[0] for row in x])
     assert np.isnan(whole[3]).all() and np.isfinite(np.delete(whole, 3, 0)).all()
+
+
+@pytest.mark.parametrize("depth", [1 << 15, 300_000])
+def test_rows_of_any_depth(tmp_path, depth):
+    torch.manual_seed(0)
+    inputs, precision = {"input": ("float32", [17, depth])}, Precision(weights="int4")
+    compile_module(nn.Linear(depth, 3), tmp_path, inputs, precision=precision).assert_matches_eager(slice(1))
 
 
 @pytest.mark.parametrize("target", ["cpu", *["sm_90"] * torch.cuda.is_available()])

@@ -15,6 +15,8 @@ from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised, Packing
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.rules import FP32_OPERANDS, Operands
 
+_DEEPEST_ROUNDED = 1 << 15  # a thread's scratch must hold a band of rounded rows
+
 
 def lower_dequantise(context: Context, node: Node, dequantise: Dequantise) -> None:
     """It gets no buffer. Its readers decode what they need."""
@@ -76,4 +78,5 @@ def weight_only_operands(context: Context, node: Node, weight: Dequantise, plain
         return plain
     is_narrow = node.precision in ("bf16", "fp16", "amp")
     rounds = {"never": False, "in 16 bits": is_narrow, "always": True}[weight.rounds_inputs]
+    rounds = rounds and weight.steps.shape[-1].bounds[1] <= _DEEPEST_ROUNDED
     return Operands("int8", "float32", "int32") if rounds and weight.format.kind != "fp8" else FP32_OPERANDS

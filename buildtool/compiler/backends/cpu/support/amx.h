@@ -10,12 +10,14 @@ enum { LINES = 16, LINE_BYTES = 64, REGISTER_BYTES = LINES * LINE_BYTES, SIDE = 
 /* gcc's loads and stores of these registers do not declare what they touch. */
 #define BT_MEMORY_BARRIER() __asm__ volatile("" ::: "memory")
 
+typedef struct {
+    uint8_t palette, reserved[15];
+    uint16_t bytes[16];
+    uint8_t lines[16];
+} __attribute__((aligned(64))) bt_amx_shapes;
+
 BT_INLINE void bt_configure_amx(void) {
-    static const struct {
-        uint8_t palette, reserved[15];
-        uint16_t bytes[16];
-        uint8_t lines[16];
-    } shapes __attribute__((aligned(64))) = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    static const bt_amx_shapes shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     _tile_loadconfig(&shapes);
 }
 

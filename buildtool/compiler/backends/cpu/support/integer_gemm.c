@@ -8,7 +8,14 @@
 
 enum { TILE_ROWS = BT_LANES == 16 ? 6 : BT_LANES == 8 ? 4 : 2, PREFETCH_BYTES = 2048 };
 
-/* One block of one row. A tile's rows alternate, so that one pointer walks them all. */
+#ifdef __AMX_INT8__
+#include "amx.h"
+enum { BAND_ROWS = LINES };
+#else
+enum { BAND_ROWS = TILE_ROWS };
+#endif
+
+/* One block of one row. A band's rows alternate, so that one pointer walks them all. */
 typedef struct {
     int32_t steps[BLOCK / 4];
     float scale, sum; /* of the steps */
@@ -70,7 +77,7 @@ BT_INLINE vint multiply_add(vint weights, vint inputs, vint sums) {
 BT_INLINE void tile(const input_block *inputs, const strip *s, const column_block *columns, int64_t blocks, float *out, const int rows) {
     vfloat results[TILE_ROWS][VECTORS];
     EACH(row, rows) EACH(v, VECTORS) results[row][v] = v_splat(0);
-    for (int64_t block = 0; block < blocks; block++, inputs += TILE_ROWS) {
+    for (int64_t block = 0; block < blocks; block++, inputs += BAND_ROWS) {
         vint sums[TILE_ROWS][VECTORS];
         EACH(row, rows) EACH(v, VECTORS) sums[row][v] = (vint){0};
         EACH(word, BITS) {
@@ -125,7 +132,7 @@ BT_INLINE void round_block(const float *from, input_block *to) {
 }
 
 static void round_row(const float *from, int64_t depth, input_block *to) {
-    for (; depth >= BLOCK; depth -= BLOCK, from += BLOCK, to += TILE_ROWS) round_block(from, to);
+    for (; depth >= BLOCK; depth -= BLOCK, from += BLOCK, to += BAND_ROWS) round_block(from, to);
     if (depth) {
         float padded[BLOCK] = {0};
         round_block(memcpy(padded, from, depth * sizeof *from), to);
@@ -144,6 +151,77 @@ static void widen_groups(const plan *p, const strip *s, column_block *to) {
     }
 }
 
+#ifdef __AMX_INT8__
+enum { BYTES_OF_STEPS = BLOCK * BT_PANEL, RING = 4, UNPACKED_BYTES = BITS == 4 ? PANELS * BYTES_OF_STEPS : 0 };
+
+/* Each block has scales of its own, so an instruction takes just one: half of its usual depth. */
+static void configure_for_blocks(void) {
+    static const bt_amx_shapes shapes = {1, {0}, {64, 64, 64, 64, BLOCK, BLOCK, 64, 64}, {16, 16, 16, 16, 16, 16, BLOCK / 4, BLOCK / 4}};
+    _tile_loadconfig(&shapes);
+}
+
+/* The panel's steps as bytes. */
+static const char *unpacked(const char *words, int64_t blocks, vint *to) {
+    if (BITS == 8) return words;
+    for (int64_t line = 0; line < blocks * BITS; line++) {
+        const vint both = words_at(words + line * LINE_BYTES);
+        __builtin_prefetch(words + line * LINE_BYTES + PREFETCH_BYTES);
+        to[2 * line] = both & 0x0f0f0f0f;
+        to[2 * line + 1] = both >> 4 & 0x0f0f0f0f;
+    }
+    return (const char *)to;
+}
+
+/* A band times one panel, with the same bits as `tile` gives. A block is multiplied, stored and scaled at three
+ * different turns, so that none waits for the one before. */
+static void amx_tile(const input_block *inputs, const char *steps, const column_block *columns, int panel, int64_t blocks, float *out) {
+    vint ring[RING][LINES];
+    vfloat results[LINES];
+    EACH(row, LINES) results[row] = v_splat(0);
+    BT_MEMORY_BARRIER();
+    for (int64_t turn = 0; turn < blocks + RING - 1; turn++) {
+#define TURN(sums, left, right, earlier)                                                                               \
+    if (turn % RING == sums && turn < blocks) {                                                                        \
+        _tile_zero(sums);                                                                                              \
+        _tile_loadd(left, inputs + turn * BAND_ROWS, sizeof *inputs);                                                  \
+        _tile_loadd(right, steps + turn * BYTES_OF_STEPS, LINE_BYTES);                                                 \
+        _tile_dpbsud(sums, left, right);                                                                               \
+    }                                                                                                                  \
+    if (turn % RING == sums && turn && turn <= blocks) _tile_stored(earlier, ring[earlier], LINE_BYTES);
+        TURN(0, 4, 6, 3) TURN(1, 5, 7, 0) TURN(2, 4, 6, 1) TURN(3, 5, 7, 2)
+        __asm__ volatile("" : "+m"(ring));
+        const int64_t block = turn - (RING - 1);
+        if (block < 0) continue;
+        const input_block *own = inputs + block * BAND_ROWS;
+        const vfloat zeros = columns[block].zeros[panel], scales = columns[block].scales[panel];
+        EACH(row, LINES) {
+            const vfloat centred = v_fma(zeros, v_splat(own[row].sum), __builtin_convertvector(ring[block % RING][row], vfloat));
+            results[row] = v_fma(centred, scales * own[row].scale, results[row]);
+        }
+    }
+    EACH(row, LINES) v_store_float32(out + row * WIDTH + panel * BT_PANEL, results[row], BT_LANES);
+}
+
+/* Takes all the whole bands, and returns how many rows those are. */
+static int64_t run_on_amx(const plan *p, const bt_cell *cell, int64_t panel, const strip *s, const column_block *columns,
+                          const input_block *inputs) {
+    const int64_t blocks = p->blocks, rows = cell->rows / BAND_ROWS * BAND_ROWS;
+    vint *spare = (vint *)(inputs + bt_ceil_div(cell->rows, BAND_ROWS) * BAND_ROWS * blocks);
+    const char *steps[PANELS];
+    float out[BAND_ROWS * WIDTH];
+    if (!rows) return 0;
+    EACH(v, PANELS) steps[v] = unpacked(s->words[v], blocks, spare + v * blocks * BYTES_OF_STEPS / LINE_BYTES);
+    for (int64_t row = 0; row < rows; row += BAND_ROWS) {
+        bt_prefetch_tile(&p->grid, cell, row, BAND_ROWS, panel);
+        for (int v = 0; v < PANELS; v++) amx_tile(inputs + row * blocks, steps[v], columns, v, blocks, out);
+        bt_finish_tile(&p->grid, cell, row, BAND_ROWS, panel, out);
+    }
+    return rows;
+}
+#else
+enum { UNPACKED_BYTES = 0 };
+#endif
+
 static void run_task(const void *arguments, int64_t task, void *scratch) {
     const plan *p = arguments;
     const bt_gemm *gemm = p->grid.gemm;
@@ -155,27 +233,37 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
     const void *starts[MOST_BLOCK_ROWS];
     float out[TILE_ROWS * WIDTH];
 
+#define INPUTS_OF(row) (inputs + (row) / BAND_ROWS * BAND_ROWS * blocks + (row) % BAND_ROWS)
     gemm->locate(gemm->arguments, cell.group, cell.first_row, cell.rows, starts);
-    for (int64_t row = 0; row < cell.rows; row++) {
-        round_row(starts[row], gemm->depth, inputs + row / TILE_ROWS * TILE_ROWS * blocks + row % TILE_ROWS);
-    }
+    for (int64_t row = 0; row < cell.rows; row++) round_row(starts[row], gemm->depth, INPUTS_OF(row));
+#ifdef __AMX_INT8__
+    if (cell.rows >= BAND_ROWS) configure_for_blocks();
+#endif
     for (int64_t panel = cell.first_panel; panel < cell.end_panel; panel += PANELS) {
         const strip s = strip_at(p, &cell, panel);
+        int64_t row = 0;
         widen_groups(p, &s, columns);
-        for (int64_t row = 0; row < cell.rows; row += TILE_ROWS) {
+#ifdef __AMX_INT8__
+        row = run_on_amx(p, &cell, panel, &s, columns, inputs);
+#endif
+        for (; row < cell.rows; row += TILE_ROWS) {
             const int64_t rows = bt_min(TILE_ROWS, cell.rows - row);
             bt_prefetch_tile(&p->grid, &cell, row, rows, panel);
-#define WITH(count) if (count <= TILE_ROWS && rows == count) tile(inputs + row * blocks, &s, columns, blocks, out, bt_min(count, TILE_ROWS));
+#define WITH(count) if (count <= TILE_ROWS && rows == count) tile(INPUTS_OF(row), &s, columns, blocks, out, bt_min(count, TILE_ROWS));
             WITH(1) WITH(2) WITH(3) WITH(4) WITH(5) WITH(6)
             bt_finish_tile(&p->grid, &cell, row, rows, panel, out);
         }
     }
+#ifdef __AMX_INT8__
+    if (cell.rows >= BAND_ROWS) _tile_release();
+#endif
 }
 
 void BT_JOIN(bt_run_integer_gemm_, BT_TILES)(bt_frame *frame, const bt_gemm *gemm, const bt_weight_groups *groups,
                                             const int32_t *configuration) {
     if (!gemm->groups || !gemm->rows || !gemm->columns) return;
-    const int64_t fitting = (BT_THREAD_SCRATCH / bt_ceil_div(gemm->depth, BLOCK) - sizeof(column_block)) / sizeof(input_block);
-    const plan p = plan_of(gemm, groups, TILE_ROWS, bt_min(fitting, MOST_BLOCK_ROWS), configuration, bt_thread_count(frame));
+    const int64_t for_rows = BT_THREAD_SCRATCH / bt_ceil_div(gemm->depth, BLOCK) - sizeof(column_block) - UNPACKED_BYTES;
+    const int64_t most_rows = bt_min(for_rows / sizeof(input_block), MOST_BLOCK_ROWS);
+    const plan p = plan_of(gemm, groups, BAND_ROWS, most_rows, configuration, bt_thread_count(frame));
     bt_parallel(frame, run_task, &p, bt_tasks_of(&p.grid));
 }
