@@ -8,6 +8,7 @@ takes others. The exit status is 1 if one is wrong or crashes the compiler.
 """
 
 import argparse
+import copy
 import fnmatch
 import importlib.util
 import inspect
@@ -48,6 +49,7 @@ MAPPINGS = {
     "audio": ["CTC", "AUDIO_CLASSIFICATION", "SPEECH_SEQ_2_SEQ"],
 }
 BARE = "pp_lcnet", "pp_ocr"  # their outputs have no logits
+FADING = "vision/d_fine", "vision/pp_doclayout_v4"
 DIMS = {"batch": 3, "length": 140, "target": 20, "samples": (2000, 6000), "frames": (40, 100), "h": (2, 5), "w": (2, 5)}
 IDS = "int64", ["batch", "length"], (3, 99)
 ATTENDING = {"num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2}
@@ -186,16 +188,31 @@ def working_inputs(model, choices, output):
             request.entries,
             [{dim.name: getattr(dim, end) for dim in request.dims} for end in ("min", "max")],
         )
+        tried = copy.deepcopy(model)  # Swin shrinks its windows for good at a small image
         try:
             for sizes in (*ends, small_sizes(request.dims)):
-                results = FlatEntry(model, entry)(*(tensors := example_inputs(entry, sizes, 0).values()))
+                results = FlatEntry(tried, entry)(*(tensors := example_inputs(entry, sizes, 0).values()))
         except Exception as error:
             failure = error
             continue
         assert not any(math.isnan(each.sum()) for each in results), "its results are NaN"
-        torch.export.export(FlatEntry(model, entry), tuple(tensors), strict=False)
+        torch.export.export(FlatEntry(tried, entry), tuple(tensors), strict=False)
         return inputs, dims
     raise failure
+
+
+@torch.no_grad()
+def fit_batch_norms(model, inputs):
+    """A random backbone's features fade until all of a detector's proposals tie, and rounding alone picks the best."""
+
+    def fit(norm, arguments):
+        norm.running_mean.copy_(arguments[0].mean((0, 2, 3)))
+        norm.running_var.copy_(arguments[0].square().mean().expand_as(norm.running_var))
+
+    hooks = [each.register_forward_pre_hook(fit) for each in model.modules() if hasattr(each, "running_var")]
+    model(torch.randn(2, *(128 if isinstance(size, str) else size for size in inputs["pixel_values"][1][1:])))
+    for hook in hooks:
+        hook.remove()
 
 
 def outcome(options, name):
@@ -213,6 +230,8 @@ def outcome(options, name):
         model, choices, output = families()[name]()
         perturb(model)
         inputs, dims = working_inputs(model.eval().requires_grad_(False), choices, output)
+        if name in FADING:
+            fit_batch_norms(model, inputs)
     except Exception as error:
         return name, "left out", repr(error)
     try:

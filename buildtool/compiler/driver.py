@@ -64,7 +64,10 @@ def lower(graph: Graph, options: LowerOptions, dump: Path | None = None) -> Lowe
         functions += _for_one_sequence(functions, graph)
     for function in functions:
         after("assign_precision", function)
-    for function in passes.optimise(functions, options.disabled_passes, after):
+    disabled = options.disabled_passes
+    if graph.generation or not rules.folds_norms:  # a step's GEMVs take in their norms, and share their weights
+        disabled |= {"fold_layer_norm"}
+    for function in passes.optimise(functions, disabled, after):
         context = lower_function(function, options)
         if graph.generation and function.name in (PREFILL, DECODE, DECODE_ONE) and rules.launches_triton:
             add_sampling(context.program, graph.generation.token_limit)

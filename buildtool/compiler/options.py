@@ -17,6 +17,7 @@ OPTIONAL_PASSES = (
     "fold_batch_norm",
     "merge_parallel_linears",
     "split_reductions",
+    "fold_layer_norm",
     "winograd",
     "widen_groups",
     "share_concatenations",

@@ -117,3 +117,16 @@ def test_an_image_of_any_size_is_shrunk_with_long_filters(tmp_path, dtype):
         x = (torch.rand(1, 2, *size) * 255).to(getattr(torch, dtype))
         exactly = {"atol": 0, "rtol": 0} if dtype == "uint8" else {"atol": 255e-5, "rtol": 0}
         torch.testing.assert_close(library(x)["output_0"], Shrink()(x), **exactly)
+
+
+def test_forty_reshapes_and_transposes(tmp_path, target):
+    """Their index has shared parts, so anything that walks it as a tree would never end."""
+
+    def shuffled(_, x, n):
+        for number in range(40):
+            x = x.reshape(-1, 2 + number % 2, 12 // (2 + number % 2)).transpose(1, 2).reshape(-1, 12) + 1
+        return x
+
+    compile_module(
+        Model(shuffled), tmp_path, {"x": ("float32", ["n", 12])}, {"n": 8}, target=target
+    ).assert_matches_eager()

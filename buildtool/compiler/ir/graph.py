@@ -18,7 +18,8 @@ from buildtool.compiler.ir.weight_formats import WeightFormat
 GENERATOR = "random state"  # two int64: a context's seed, and how many of its calls have drawn numbers
 PAGE = 32  # tokens in a page of the KV cache; AMX takes that many keys in a step
 
-Combine = Literal["set", "add", "max"]  # how a store meets what is there; `max` is for 32-bit and 64-bit integers
+# How a store meets what is there. `max` is for 32-bit and 64-bit integers, and `sum` only for a GPU's `Gemm`.
+Combine = Literal["set", "add", "max", "sum"]
 AttentionVariant = Literal["plain", "zeros", "statistics"]
 FloatPrecision = Literal["fp32", "tf32", "bf16", "fp16", "amp"]
 Quantisation = Literal["", "int8", "fp8"]
@@ -246,6 +247,24 @@ class Linear(Operation):
     x: Formula
     weight: Formula
     bias: Formula | None
+
+
+@dataclass(frozen=True, eq=False)
+class RowMoments(Operation):
+    """[..., 2]: each row's mean, and the inverse of its deviation. Its first reader is a `NormalisedLinear`."""
+
+    x: Formula
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class NormalisedLinear(Operation):
+    """A `Linear` of the rows of `x`, after each is standardised by its `moments`."""
+
+    x: Formula
+    weight: Formula
+    bias: Formula
+    moments: Formula
 
 
 @dataclass(frozen=True, eq=False)

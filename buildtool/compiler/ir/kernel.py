@@ -16,6 +16,7 @@ from buildtool.compiler.ir.weight_formats import Dequantised
 
 Arithmetic = Literal["float32", "tf32", "bfloat16", "float16", "int8", "fp8"]  # how a matmul multiplies
 
+RUN = 32  # columns of a GEMM, for which it can store one sum
 LONGEST_HELD_ROW = 8192  # that a GPU's block keeps in its registers from one pass to the next
 
 
@@ -129,6 +130,9 @@ class Gemm(Body):
     `left` depends on (group, row, tap, depth). On a CPU it is contiguous along `depth`, which its guard ignores.
     `right` depends on (group, column, tap, depth), in the layout that the target wants. Where it is dequantised,
     `left` holds floats, and an `arithmetic` of int8 says that the kernel rounds them by block.
+
+    For a layer norm, a GPU's epilogue can also reduce a short row of numbers, store a value for each row, and store
+    the `sum` of each RUN of columns.
     """
 
     group: Axis
@@ -149,6 +153,18 @@ class Gemm(Body):
     @property
     def operands(self) -> tuple[Load, ...]:
         return self.left, *(self.right.loads if isinstance(self.right, Dequantised) else [self.right])
+
+    @property
+    def tile_stores(self) -> tuple[Store, ...]:
+        return tuple(store for store in self.stores if store not in (*self.run_stores, *self.row_stores))
+
+    @property
+    def run_stores(self) -> tuple[Store, ...]:
+        return tuple(store for store in self.stores if store.combine == "sum")
+
+    @property
+    def row_stores(self) -> tuple[Store, ...]:
+        return tuple(store for store in self.stores if self.column not in store.free_axes and find(Reduce, store))
 
     @property
     def stored_right(self) -> Load:

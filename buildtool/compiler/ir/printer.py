@@ -66,7 +66,7 @@ class _Expressions:
         return ", ".join(_bare(self(item)) if isinstance(item, Term) else self(item) for item in items)
 
     def assignment(self, buffer: str, store: Store | Write) -> str:
-        sign = {"set": "=", "add": "+=", "max": "max="}[store.combine]
+        sign = {"set": "=", "add": "+=", "max": "max=", "sum": "= sum of"}[store.combine]
         guard = f" if {_bare(self(store.guard))}" if store.guard is not TRUE else ""
         return f"{_name(buffer)}[{self._each(store.index)}] {sign} {_bare(self(store.value))}{guard}"
 

@@ -30,6 +30,7 @@ class Context:
     dequantised: dict[str, Dequantise] = field(default_factory=dict)  # these nodes have no buffer
     whole_rows: dict[Formula, Dequantise] = field(default_factory=dict)  # packed weights that suit a GEMM
     decoded: dict[Value, Value] = field(default_factory=dict)  # values on a grid, as read from their stored steps
+    moments: dict[str, tuple[Formula, Formula]] = field(default_factory=dict)  # by row, from partial sums
     _staged: dict[tuple[Formula, str, tuple[int, ...]], Formula] = field(default_factory=dict)
     _copies: int = 0
 

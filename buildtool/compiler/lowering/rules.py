@@ -35,6 +35,7 @@ class Rules(ABC):
     calls_c = False  # a user's own operators
     launches_triton = False  # a user's own kernels
     has_costly_launches = False  # so that fusion is worth a little repeated work
+    folds_norms = False  # into the GEMMs around them
     has_narrow_backward = False  # whether attention's backward pass multiplies at the layer's precision
     multiplies_int8 = True
     converts_slowly = False  # between floats and integers
@@ -109,7 +110,7 @@ class CpuRules(Rules):
 
 class GpuRules(Rules):
     launches_triton = has_costly_launches = has_narrow_backward = widens_groups = converts_slowly = True
-    reads_any_layout = True
+    reads_any_layout = folds_norms = True
     rows_in_group = 128  # one tile
     window_alignment = 8  # 16 bytes of a 16-bit dtype
 

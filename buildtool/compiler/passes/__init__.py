@@ -10,6 +10,7 @@ from buildtool.compiler.ir.verify import verify_function
 from buildtool.compiler.passes.attention import recognise_attention
 from buildtool.compiler.passes.batch_norm import fold_batch_norm
 from buildtool.compiler.passes.editing import tidy
+from buildtool.compiler.passes.layer_norm import fold_layer_norms
 from buildtool.compiler.passes.long_reductions import split_reductions
 from buildtool.compiler.passes.parallel_linears import merge_parallel_linears
 
@@ -26,6 +27,7 @@ PASSES: dict[str, Pass] = {
     "fold_batch_norm": _on_each(fold_batch_norm),
     "merge_parallel_linears": merge_parallel_linears,
     "split_reductions": _on_each(split_reductions),
+    "fold_layer_norm": fold_layer_norms,
 }
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, product, unflatten
-from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, Body, Loop, Store, row_depths
+from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, RUN, Body, Gemm, Loop, Store, row_depths
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import find, substitute, walk
 from buildtool.compiler.ir.value import TRUE, Load, Reduce, inside, replace_terms
+from buildtool.compiler.ir.weight_formats import Dequantised
 
 _LARGEST_BODY = 900  # terms
 _SMALL = 1 << 14  # points: so little work that starting it is most of its cost
@@ -17,7 +18,7 @@ _SIBLING_REACH = 8  # nests; moving further would keep buffers alive, unless a n
 
 
 def attach_epilogues(program: LoopProgram, to_rows: bool = False) -> None:
-    """`to_rows` also lets one row kernel follow another, as quantisation follows a norm."""
+    """`to_rows` also lets one row kernel follow another, as quantisation follows a norm, and a GEMM sum its columns."""
     kept: list[LoopNest] = []
     last_writer: dict[str, int] = {}
     for nest in program.nests:
@@ -25,6 +26,7 @@ def attach_epilogues(program: LoopProgram, to_rows: bool = False) -> None:
         moved = _as_further_passes if to_rows and row_depths(nest.body) else _as_epilogue
         is_free = at >= 0 and not nest.step and _may_pass(nest, kept[at + 1 :])
         stores = moved(program, kept[at].body, nest.body) if is_free else None
+        stores = stores or (_as_run_sums(program, kept[at].body, nest.body) if is_free and to_rows else None)
         is_safe = stores is not None and all(_stays_clear(kept[at].body, store) for store in stores)
         if stores is None or not is_safe or not _absorb(kept[at], nest, _followed_by(kept[at].body, stores)):
             at = len(kept)
@@ -180,6 +182,29 @@ def _as_epilogue(program: LoopProgram, producer: Body, consumer: Body) -> list[S
     stores = (replace_terms(substitute(store, bindings), results) for store in consumer.stores)
     # The producer may have points that make no element, as a grouped GEMM does.
     return [store.with_field("guard", store.guard & made[loads[0].buffer].guard) for store in stores]
+
+
+def _as_run_sums(program: LoopProgram, producer: Body, consumer: Body) -> list[Store] | None:
+    """The consumer's store over a GEMM's axes, if it sums a function of each run of that GEMM's columns."""
+    if type(producer) is not Gemm or isinstance(producer.right, Dequantised) or producer.group.extent is not ONE:
+        return None
+    match consumer, find(Load, consumer):
+        case Loop((run, row), False, (Store(value=Reduce("add", (within,), term)) as store,)), [element]:
+            made = next(each for each in producer.stores if each.buffer == element.buffer)
+        case _:
+            return None
+    width, is_plain = producer.column.extent, element.buffer in program.whole and made.guard is element.guard is TRUE
+    is_runs = (within.extent.constant, run.extent * RUN, row.extent) == (RUN, width, producer.row.extent)
+    is_runs = is_runs and program.offset(element) is row.index * width + run.index * RUN + within
+    term = replace_terms(term, {element: made.value})
+    if not (is_plain and is_runs and program.offset(made) is producer.row.index * width + producer.column):
+        return None
+    if not term.free_axes.isdisjoint((run, row, within)) or store.index != (run.index, row.index):
+        return None
+    if store.buffer not in program.whole or program.buffers[store.buffer].dtype != "float32" or term.dtype != "float32":
+        return None
+    program.whole.remove(store.buffer)
+    return [Store(store.buffer, (producer.column.index // RUN, producer.row.index), term, TRUE, "sum")]
 
 
 def _as_further_passes(program: LoopProgram, producer: Body, consumer: Body) -> list[Store] | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, Axis, Index, product
-from buildtool.compiler.ir.kernel import Gemm, Kernel
+from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
 from buildtool.compiler.ir.term import Term, find
 from buildtool.compiler.ir.value import Apply, Load, Reduce, Slot
 from buildtool.compiler.ir.weight_formats import Dequantised
@@ -29,6 +29,7 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
     words = {each.word.buffer for each in packed}
     zeros = {each.zero.buffer: 1 << each.format.bits for each in packed if each.zero}
     rounded = body.left.buffers_read if packed and isinstance(body, Gemm) and body.arithmetic == "int8" else ()
+    partial_sums = {name for part in find(Reduce, body) if isinstance(body, Gemm) for name in part.buffers_read}
     for parameter in kernel.parameters:
         count = parameter.elements.at(sizes)
         pattern = min(count, 65521)  # a prime, so that no stride meets the same values again
@@ -45,6 +46,8 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
             values = generator.random(pattern) < 0.9
         elif parameter.written and parameter.name not in body.buffers_read:
             values = np.full(pattern, np.nan)
+        elif parameter.name in partial_sums:  # of squares too, whose mean must exceed the square of the other's
+            values = generator.uniform(0.25, 0.5, pattern) * RUN
         else:
             values = generator.standard_normal(pattern) / math.sqrt(terms.get(parameter.name, ONE).at(sizes) or 1)
         arrays[parameter.name] = np.resize(narrowed(values, parameter.dtype), count)
@@ -74,7 +77,7 @@ class Reference(Evaluator):
         self._kernel = kernel
         body, generator = kernel.body, np.random.default_rng(1)
         inner = {axis for axis in find(Axis, body) if axis not in body.axes}
-        loops = [part.axes for part in find(Reduce, body)] or [tuple(inner)]
+        loops = [part.axes for part in find(Reduce, body) if not body.is_tiled] or [tuple(inner)]
         work = max(product(axis.extent for axis in axes).at(sizes) for axes in loops)
         count = max(min(_MOST_POINTS, _MOST_WORK // max(work, 1)), 2)
         points: dict[Term, Any] = {}
@@ -86,6 +89,10 @@ class Reference(Evaluator):
             for store in body.stores:
                 parts = (self.evaluate(part, points, 1) for part in (store.index[0], store.value, store.guard))
                 offsets, values, made, _ = np.broadcast_arrays(*parts, np.empty(count))
+                if store.combine == "sum":
+                    starts = points[column := body.axes[-1]] // RUN * RUN
+                    run = ({axis: points[axis] for axis in body.axes} | {column: starts + at} for at in range(RUN))
+                    values = sum(self.evaluate(store.value, dict(each), 1) for each in run)
                 self._expected.append((store.buffer, offsets[made], values[made]))
         rounds = not set(dtypes.NARROW).isdisjoint(kernel.dtypes.values()) or body.arithmetic == "tf32"
         coarse = any(kernel.dtypes[name] in dtypes.FP8 for name in body.buffers_written)

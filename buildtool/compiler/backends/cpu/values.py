@@ -155,12 +155,8 @@ class Values(Emitter):
         return "BT_LANE_VECTOR"
 
     def _fits_lanes(self, index: Index) -> bool:
-        for atom in filter(self.lane_of, index.atoms):
-            if isinstance(atom, Binary) and not (self._fits_lanes(atom.left) and self._fits_lanes(atom.right)):
-                return False
-            if isinstance(atom, Binary) and atom.op in ("div", "mod") and self.lane_of(atom.right):
-                return False
-        return index.reach < _LANE_REACH
+        divisions = (each for each in find(Binary, index) if each.op in ("div", "mod"))
+        return index.reach < _LANE_REACH and not any(self.lane_of(each.right) for each in divisions)
 
     def address(self, buffer: str, offset: Index) -> str:
         """Adds the offset a loop at a time, so that divisions stay outside the loops that do not need them."""

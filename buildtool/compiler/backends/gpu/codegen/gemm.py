@@ -10,9 +10,9 @@ from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
 from buildtool.compiler.backends.gpu.codegen.writer import Writer, tma_supports
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_divide, minimum, power_of_two, unflatten
-from buildtool.compiler.ir.kernel import Gemm, Kernel, Store
+from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel, Store
 from buildtool.compiler.ir.term import find, substitute
-from buildtool.compiler.ir.value import TRUE, Load, Slot
+from buildtool.compiler.ir.value import TRUE, Load, Reduce, Slot
 
 _MOST_READ_AHEAD = 64  # elements of a tile, for each thread
 _PREFETCHED_BYTES = 1024  # of each column, where the weights are too large to prefetch whole
@@ -65,6 +65,10 @@ def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
     )
 
 
+def width_of(row_sum: Reduce) -> int:
+    return max(power_of_two(row_sum.axes[0].extent.at({})), 16)
+
+
 @dataclass(frozen=True)
 class Part:
     """Some of a tile's columns, with the variable that holds their sums."""
@@ -102,6 +106,7 @@ class GemmWriter(Writer[Gemm]):
             with values.block([opening], [tile, *body.axes]):
                 self._locate(tile)
                 values.bind_block(body.row, "first_row", self.height, "[:, None]")
+                self._load_row_sums(at_once=True)
                 self._main_loop()
                 self._epilogue()
             return tile.extent
@@ -111,6 +116,7 @@ class GemmWriter(Writer[Gemm]):
             values.bind_block(body.row, "first_row", self.height, "[:, None]")
             if self.settings["prefetch"] == 2 and self.uses_pdl and self._has_weights_in_rows():
                 self._prefetch_first_steps()
+        self._load_row_sums(at_once=self.height > 16 * self.settings["warps"])
         self._preload_epilogue_operands()
         self._main_loop()
         if self.splits:
@@ -177,6 +183,35 @@ class GemmWriter(Writer[Gemm]):
             address = values.address(body.stored_right.buffer, substitute(body.stored_right.index[0], {body.tap: ZERO}))
             mask = f"(own_column < {values.index(body.column.extent)}) & (own_depth + {piece} <= {end})"
             values.line(f"bt.prefetch_runs({address}, {size}, {mask})")
+
+    def _load_row_sums(self, at_once: bool) -> None:
+        """Where there are registers for them, their terms are added only after the main loop, which hides the loads."""
+        values = self.values
+        for reduction in find(Reduce, *self.body.stores):
+            with self.rebinding(reduction.axes):
+                values.bind_block(reduction.axes[0], "0", width_of(reduction), "[None, :]")
+                values.row_sums[reduction] = f"bt.across_add({values.value(reduction.body)})"
+        for reduction in values.row_sums if at_once else ():
+            values.value(reduction)
+
+    def _store_rows(self) -> None:
+        values = self.values
+        for store in self.body.row_stores:
+            mask = " & ".join(filter(None, [values.mask([self.body.row]), "(first_column == 0)"]))
+            values.line(self._column_store(store.buffer, values.index(store.index[0]), values.stored(store), mask))
+
+    def _column_store(self, buffer: str, offsets: str, value: str, mask: str) -> str:
+        return f"bt.store({buffer} + ({offsets}), {value}, {mask})"
+
+    def _store_run_sums(self, part: Part) -> None:
+        values, body, run = self.values, self.body, Axis("own_run", self.body.column.extent // RUN)
+        for store in body.run_stores:
+            tile = f"tl.broadcast_to({values.value(store.value)}, {(self.height, part.width)})"
+            with self.rebinding([run]):
+                values.bind_block(run, f"({part.start}) // {RUN}", part.width // RUN, "[None, :]")
+                mask = " & ".join(filter(None, [values.mask([body.row]), f"({run.name} < {run.extent})"]))
+                address = values.address(store.buffer, substitute(store.index[0], {body.column: run.index * RUN}))
+                values.line(f"bt.store({address}, bt.run_sums({tile}, {RUN}), {mask})")
 
     def _preload_epilogue_operands(self) -> None:
         """The epilogue's loads would each add their latency to a short kernel. A small tile has registers for them."""
@@ -251,10 +286,12 @@ class GemmWriter(Writer[Gemm]):
             box, plain = (self.height, part.width), []
             with self._columns(part, "column"):
                 values.slots["result"] = f"{part.sums}.to(tl.float32)" if body.arithmetic == "int8" else part.sums
-                for store in body.stores:
+                for store in body.tile_stores:
                     if body.group.extent is ONE and (matrix := self._matrix(store, body.row, body.column, box)):
                         tile = f"tl.broadcast_to({values.stored(store)}, {box})"
                         values.line(f"{matrix}.store({self.corner('first_row', part.start)}, {tile})")
                     else:
                         plain.append(store)
                 values.store_all(plain, body.axes)
+                self._store_run_sums(part)
+        self._store_rows()

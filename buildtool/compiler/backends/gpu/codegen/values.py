@@ -58,7 +58,10 @@ def index_bits(kernel: Kernel) -> int:
 def has_coarse_results(kernel: Kernel) -> bool:
     """Whether all that it stores has 16 bits, or is rounded for the next 8-bit GEMM."""
     is_quantised = isinstance(kernel.body, Gemm) and kernel.body.arithmetic in ("int8", "fp8")
-    written = [parameter.dtype for parameter in kernel.parameters if parameter.written]
+    names = (
+        {x.buffer for x in kernel.body.tile_stores} if isinstance(kernel.body, Gemm) else kernel.body.buffers_written
+    )
+    written = [kernel.dtypes[name] for name in names]
     return all(dtype in dtypes.HALVES or (is_quantised and dtypes.BYTES[dtype] == 1) for dtype in written)
 
 
@@ -116,12 +119,14 @@ class Values(Emitter):
         self.names: dict[Axis, str] = {}  # for those that go by another name for now
         self.early_lines: list[str] = []  # these may run before the previous kernel ends
         self.read_ahead: dict[Load, str] = {}
+        self.row_sums: dict[Reduce, str] = {}  # in an epilogue
         self.streamed: set[str] = set()  # the weights of which each element is read once
         self._weights = {parameter.name for parameter in kernel.parameters if parameter.constant}
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
         self._float32 = _FLOAT32 | _FOR_HALVES if has_coarse_results(kernel) else _FLOAT32
         self._rounds_to_bytes = rounds_to_bytes(kernel)
+        self._contracts = isinstance(kernel.body, Gemm) and has_coarse_results(kernel)
         self._float32 = self._float32 | {"gelu": "bt.gelu_for_bytes"} if self._rounds_to_bytes else self._float32
 
     # ---- PDL's prologue, which runs before the previous kernel ends ----
@@ -242,6 +247,8 @@ class Values(Emitter):
     def define(self, value: Value) -> str:
         if isinstance(value, Slot):
             return self.slots[value.name]
+        if isinstance(value, Reduce) and value in self.row_sums:
+            return self._assign(self.row_sums[value])
         if isinstance(value, Reduce):
             across = self._rows and not is_window(value) and value.free_axes.isdisjoint(self._widths)
             # A reduction that varies with a window's axis is inside that window's loop, where it stays serial too.
@@ -273,7 +280,7 @@ class Values(Emitter):
 
     def _apply(self, operation: Apply) -> str:
         op, dtype = operation.op, operation.arguments[-1].dtype
-        if self._rounds_to_bytes and (op, dtype) == ("add", "float32") and find(Slot, operation):
+        if self._contracts and (op, dtype) == ("add", "float32") and find(Slot, operation):
             # No other kernel has these sums, so none could get other bits for them.
             for term, addend in (operation.arguments, operation.arguments[::-1]):
                 if isinstance(term, Apply) and term.op == "mul":

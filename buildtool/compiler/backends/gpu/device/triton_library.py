@@ -92,6 +92,11 @@ def halves(sums):
 
 
 @triton.jit
+def run_sums(x, RUN: tl.constexpr):
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // RUN, RUN)), 2)
+
+
+@triton.jit
 def _arrives_last(counter, count):
     """Says that this block's stores are done. The last to do so leaves the counter at zero again."""
     tl.debug_barrier()

@@ -20,9 +20,9 @@ from buildtool.compiler.backends.gpu.codegen.values import rounds_to_bytes
 from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, power_of_two
-from buildtool.compiler.ir.kernel import Gemm, Kernel
+from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
+from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce
 from buildtool.targets import GpuTarget
 
 FEW_ROWS = 64  # up to here, a layer takes as long as its weights take to read
@@ -94,20 +94,21 @@ class GemmCostModel:
             max(axis.extent.at(sizes), 1) for axis in (*body.axes, body.tap, body.depth)
         )
         self.size, self.rate = dtypes.BYTES[kernel.dtypes[body.left.buffer]], _RATES.get(body.arithmetic, 4096)
-        self.result_size = max(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
+        self.result_size = max(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.tile_stores)
         tma = target.capability >= 90 and not self.is_3xtf32
         self.copies_left, self.copies_right = (
             tma and bool(operand_map(kernel, operand, side, body.depth, (0, 0)))
             for operand, side in ((body.left, body.row), (body.stored_right, body.column))
         )
-        self.copies_result = tma and bool(as_tensor_map(kernel, body.stores[0], body.row, body.column, (0, 0)))
+        self.copies_result = tma and bool(as_tensor_map(kernel, body.tile_stores[0], body.row, body.column, (0, 0)))
         self.copies_left &= body.tap.extent is ONE
-        is_transposed = any(store.index[0].stride(body.column) not in (ONE, None) for store in body.stores)
+        is_transposed = any(store.index[0].stride(body.column) not in (ONE, None) for store in body.tile_stores)
         self.can_specialise = (
             SpecialisedGemmWriter.suits(kernel, body, target) and not is_transposed
         )  # they store along rows
-        self.stored_bytes = sum(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.stores)
+        self.stored_bytes = sum(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.tile_stores)
         self.read_bytes = sum(dtypes.BYTES[kernel.dtypes[load.buffer]] for load in copied_reads(kernel, body))
+        self.narrowest, self.normalises = RUN * bool(body.run_stores), bool(find(Reduce, body))
         self.is_integer = body.arithmetic == "int8"  # whose wgmma Triton makes at most 224 wide
         self.is_guarded = any(operand.guard is not TRUE for operand in (body.left, body.stored_right))
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
@@ -139,6 +140,7 @@ class GemmCostModel:
 
         heights, widths = (fitting((16, 32, 64, 128, 256), size) for size in (self.rows, self.columns))
         depths = fitting({4: (16, 32, 64), 2: (16, 32, 64, 128, 256), 1: (32, 64, 128, 256)}[self.size], self.depth)
+        widths = [width for width in widths if width >= self.narrowest]
         if self.columns % 192 == 0 and self.rows > 64 and not self.is_3xtf32:
             widths.append(192)
         for height, width, depth in itertools.product(heights, widths, depths if self.is_wide else depths[-3:]):
@@ -269,7 +271,8 @@ class GemmCostModel:
         is_cramped = s["warp_specialise"] * height * width > 2 * 128 * 128 and not s["epilogue_subtile"]
         result = c.ws_result + c.ws_costly_result * self.is_costly + c.ws_narrow_result * s["epilogue_subtile"]
         read = c.ws_copied_result if s["tma"] > 2 else c.ws_read_result
-        result = (result + (read + c.ws_spill * is_cramped) * self.reads_tile) * height * width
+        spill = c.ws_spill * is_cramped * (self.reads_tile or self.normalises)
+        result = (result + read * self.reads_tile + spill) * height * width
         # Each consumer has its own copy of the epilogue, unrolled over all of a thread's results.
         code = self.instructions * height * width * s["warp_specialise"] // 128
         if code > _CACHED_INSTRUCTIONS:

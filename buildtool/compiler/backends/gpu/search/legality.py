@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.kinds import kind_of
-from buildtool.compiler.ir.kernel import Gemm, Kernel
+from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.targets import GpuTarget
 
@@ -31,6 +31,9 @@ def faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> It
         is_plain = not any(settings[name] for name in ("tma", "persistent", "epilogue_subtile"))
         if not is_plain or settings["block_depth"] < BLOCK or settings["block_columns"].bit_count() > 1:
             yield f"weights in small numbers need a plain tile whose sides are powers of two, {BLOCK} or more deep"
+    sums_runs = isinstance(kernel.body, Gemm) and kernel.body.run_stores
+    if sums_runs and settings["block_columns"] % (RUN << settings["epilogue_subtile"]):
+        yield f"this kernel sums runs of {RUN} columns, which must divide each part of its tile"
     if settings.get("warp_specialise"):
         yield from _specialisation_faults(kernel, settings, target)
 

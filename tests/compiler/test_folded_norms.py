@@ -1,0 +1,80 @@
+"""Layer norms that a GPU folds into the GEMMs around them."""
+
+import pytest
+import torch
+from torch import nn
+
+from buildtool.compiler import driver
+from buildtool.compiler.backends.gpu.backend import GpuBackend
+from buildtool.compiler.ir.kernel import Gemm
+from buildtool.compiler.options import LowerOptions
+from buildtool.compiler.precision import Precision
+from buildtool.targets import TARGETS
+from compiler.harness import assert_as_good_as_eager, build_env, capture, choose_with, compiled, perturbed
+
+
+class Block(nn.Module):
+    """The first norm's result is also a residual, as in BERT. The second has no gains, and rows far from zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.up, self.down, self.last = (
+            nn.Linear(*sides) for sides in ((40, 160), (160, 72), (72, 160), (160, 24))
+        )
+        self.norm, self.plain = nn.LayerNorm(160), nn.LayerNorm(160, eps=0.1, elementwise_affine=False)
+
+    def forward(self, x):
+        h = self.norm(self.first(x))
+        return self.last(self.plain(h + self.down(self.up(h).relu()) + 6).flatten(0, 1))
+
+
+PLAIN = {"block_depth": 32, "warps": 4, "stages": 3, "tma": 0, "persistent": 0, "epilogue_subtile": 0, "split_k": 1}
+PLAIN |= {"prefetch": 0, "warp_specialise": 0, "group_rows": 1}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"block_rows": 32, "block_columns": 32, "split_k": 2},
+        {"block_rows": 128, "block_columns": 192, "warps": 8, "epilogue_subtile": 1, "tma": 2, "persistent": 1},
+        {"block_rows": 128, "block_columns": 128, "tma": 3, "persistent": 1, "warp_specialise": 2},
+        {
+            "block_rows": 128,
+            "block_columns": 64,
+            "tma": 2,
+            "persistent": 1,
+            "warp_specialise": 1,
+            "epilogue_subtile": 1,
+        },
+    ],
+)
+def test_no_kernel_is_left_for_the_norms(monkeypatch, settings):
+    torch.manual_seed(0)
+    model, backend = perturbed(Block()), GpuBackend(TARGETS["sm_90"], build_env())
+
+    def pick(kernel):
+        return PLAIN | settings if isinstance(kernel.body, Gemm) else backend.candidates(kernel, {"n": 9}, 1)[0]
+
+    choose_with(monkeypatch, pick, {"n": 9})
+    with compiled(capture(model, [torch.randn(2, 5, 40)], [{1: "n"}], {"n": (1, 99)}), "sm_90", "bf16") as library:
+        assert library.kinds == ["Loop", *["Gemm"] * 4]
+        inputs = [torch.randn(2, 70, 40) * torch.rand(70, 1) * 4]
+        assert_as_good_as_eager(library(*inputs), model, inputs, "bf16")
+
+
+def test_the_sums_are_kernels_where_they_join_no_gemm():
+    torch.manual_seed(0)
+    model, inputs = perturbed(Block()), [torch.randn(2, 5, 40)]
+    with compiled(capture(model, inputs), "sm_90", "bf16", disabled=["attach_epilogues"]) as library:
+        assert_as_good_as_eager(library(*inputs), model, inputs, "bf16")
+
+
+def test_a_weight_that_is_read_elsewhere_is_not_stored_twice():
+    class Tied(Block):
+        def forward(self, x):
+            return super().forward(x), self.up(torch.cat([x] * 4, -1))
+
+    graph, _ = capture(Tied(), [torch.randn(2, 5, 40)])
+    program = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision("bf16"))).main
+    assert sum(buffer.elements.constant == 72 * 160 for buffer in program.stored) == 2, "one each of up and down"
+    assert sum(bool(x.body.run_stores) for x in program.kernel_names if isinstance(x.body, Gemm)) == 1
