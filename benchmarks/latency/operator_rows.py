@@ -262,7 +262,7 @@ WINDOWS = {
 SEQUENTIAL = {
     **{
         f"lstm-{label(shape)}": Row(nn.LSTM(shape[2], shape[2]), shape)
-        for shape in ([200, 1, 256], [100, 32, 256], [1000, 1, 32])
+        for shape in ([200, 1, 256], [100, 32, 256], [1000, 1, 32], [500, 4, 64], [500, 4, 128])
     },
     "gru": Row(nn.GRU(256, 256), [200, 1, 256]),
     "stft-400": Row(partial(spectrogram, size=400, hop=160), [1, 480_000]),

@@ -52,7 +52,9 @@ class Layers(nn.Sequential):
         super().__init__(*(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU()) for _ in range(count)))
 
     def forward(self, x):
-        return super().forward(x)
+        for layer in self:
+            x = x + layer(x)  # without the residual, so deep a stack is chaotic
+        return x
 
 
 MODELS = {"views": Views, "steps": Steps, "layers": Layers}

@@ -37,15 +37,6 @@ PLAIN |= {"prefetch": 0, "warp_specialise": 0, "group_rows": 1}
     [
         {"block_rows": 32, "block_columns": 32, "split_k": 2},
         {"block_rows": 128, "block_columns": 192, "warps": 8, "epilogue_subtile": 1, "tma": 2, "persistent": 1},
-        {"block_rows": 128, "block_columns": 128, "tma": 3, "persistent": 1, "warp_specialise": 2},
-        {
-            "block_rows": 128,
-            "block_columns": 64,
-            "tma": 2,
-            "persistent": 1,
-            "warp_specialise": 1,
-            "epilogue_subtile": 1,
-        },
     ],
 )
 def test_no_kernel_is_left_for_the_norms(monkeypatch, settings):

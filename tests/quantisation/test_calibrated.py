@@ -57,7 +57,7 @@ def test_convolutions_take_fixed_scales(tmp_path, target, kind, floats):
     (record,) = built.assert_matches_eager()["outputs"]
     (cost,) = built.completed(built.precision).quantisation["outputs"]
     assert cost["error"] < (0.02 if kind == "int8" else 0.06) and record["limit"] < 4 * cost["error"]
-    assert arithmetic(built.program)[1:] == [kind] * 4
+    assert arithmetic(built.program) == ["int8" if kind == "int8" else "float32", *[kind] * 4]
     assert len(built.program.entries[0].launches) == 8, "rounding joins the kernel before, unless it pads channels"
 
 

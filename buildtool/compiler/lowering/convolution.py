@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from buildtool.compiler.ir.graph import NARROWEST_GROUP, Convolution, Node, WeightGradient
-from buildtool.compiler.ir.index import ONE, Index, IndexLike, as_index, ceil_divide, product, unflatten
+from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, as_index, ceil_divide, product, unflatten
 from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, guarded, inside, load, where
 from buildtool.compiler.lowering.context import Context
@@ -69,10 +70,15 @@ def channels_last(node: Node) -> list[int]:
     return [0, *range(2, len(node.shape)), 1]
 
 
-def padded(x: Formula, sample: IndexLike, channel: IndexLike, source: Sequence[Index]) -> Value:
+def within(x: Formula, channel: IndexLike, source: Sequence[Index]) -> Value:
     real: Value = TRUE
     for position, extent in zip((channel, *source), x.shape[1:], strict=True):
         real = real & inside(position, extent)
+    return real
+
+
+def padded(x: Formula, sample: IndexLike, channel: IndexLike, source: Sequence[Index]) -> Value:
+    real = within(x, channel, source)
     return where(real, guarded(x(sample, channel, *source), real), 0)
 
 
@@ -124,23 +130,37 @@ def _lower_by_rows(context: Context, node: Node, convolution: Convolution) -> No
     fitting = (count for count in range(inputs.bounds[1], 2 * _FEW_CHANNELS) if not count * width % pair)
     channels = next(count for count in fitting if not count * stride[-1] % boundary)
     places = (node.shape[0], *node.shape[2:])
-    reach = [(count - 1) * step + size for count, step, size in zip(places[1:], stride, window, strict=True)]
-    reach[-1] = ceil_divide(reach[-1], boundary) * boundary
-
     axes = gemm_axes(ONE, product(places), outputs, product(window[:-1]), width * channels)
     _, row, column, tap, depth = (axis.index for axis in axes)
-    operands = choose_operands(context, node, axes[-1].extent)
-    copied = axes_of((places[0], *reach, channels))
-    source = [axis.index - padding for axis, padding in zip(copied[1:-1], convolution.padding, strict=True)]
-    staged = context.stage(Formula(copied, padded(convolution.x, copied[0], copied[-1], source)), operands.left)
-
-    (sample, *at), steps = unflatten(row, places), (*unflatten(tap, window[:-1]), as_index(0))
-    corner = [position * step + moved for position, step, moved in zip(at, stride, steps, strict=True)]
-    (buffer,) = staged.buffers_read
-    left = load(buffer, operands.left, (sample, *corner, depth))  # the depth runs on into the next pixels
-    right = padded(convolution.weight, column, depth % channels, (*steps[:-1], depth // channels))
+    operands, (sample, *at) = choose_operands(context, node, axes[-1].extent), unflatten(row, places)
+    left = window_rows(context, node, convolution, axes, channels, partial(padded, convolution.x), operands.left)
+    right = padded(convolution.weight, column, depth % channels, (*unflatten(tap, window[:-1]), depth // channels))
     bias = _bias(convolution, column)
     lower_gemm(context, node, axes, operands, left, right, (sample, column, *at), bias)
+
+
+def window_rows(
+    context: Context,
+    node: Node,
+    convolution: Convolution,
+    axes: Sequence[Axis],
+    channels: int,
+    element: Callable[[Axis, Axis, Sequence[Index]], Value],
+    dtype: str,
+) -> Value:
+    """A GEMM's left operand in a padded copy, where the depth runs on into the next pixels."""
+    _, row, _, tap, depth = axes
+    places, boundary = (node.shape[0], *node.shape[2:]), context.rules.window_alignment
+    window = (*convolution.weight.shape[2:-1], depth.extent // channels)
+    reach = [
+        (count - 1) * step + size for count, step, size in zip(places[1:], convolution.stride, window, strict=True)
+    ]
+    copied = axes_of((places[0], *reach[:-1], ceil_divide(reach[-1], boundary) * boundary, channels))
+    source = [axis.index - padding for axis, padding in zip(copied[1:-1], convolution.padding, strict=True)]
+    (buffer,) = context.stage(Formula(copied, element(copied[0], copied[-1], source)), dtype).buffers_read
+    (sample, *at), steps = unflatten(row, places), (*unflatten(tap, window[:-1]), as_index(0))
+    corner = [position * step + moved for position, step, moved in zip(at, convolution.stride, steps, strict=True)]
+    return load(buffer, dtype, (sample, *corner, depth))
 
 
 def _lower_as_loop(context: Context, node: Node, convolution: Convolution) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import Convolution, Linear, Node, Operation
@@ -31,12 +32,13 @@ from buildtool.compiler.ir.value import (
 )
 from buildtool.compiler.lowering import quantised
 from buildtool.compiler.lowering.context import Context
-from buildtool.compiler.lowering.convolution import channels_last, padded, source_of
+from buildtool.compiler.lowering.convolution import channels_last, padded, source_of, window_rows, within
 from buildtool.compiler.lowering.matmul import gemm_axes, lower_gemm
-from buildtool.compiler.passes.grids import multiplies_steps
+from buildtool.compiler.passes.grids import multiplies_steps, reads_pixels
 
 _ROUNDER = 1.5 * 2**23  # adding it rounds a small float, and leaves the integer in its low bits
 _ROUNDER_BITS = 0x4B400000
+_PIXEL = 4  # elements, with one of padding
 
 
 @dataclass(frozen=True)
@@ -63,25 +65,31 @@ def lower_with_fixed_scales(context: Context, node: Node, layer: Linear | Convol
     operands = context.rules.quantised_operands("fp8" if grid.is_fp8 else "int8")
     (outputs, inputs, *window), channel = layer.weight.shape, len(node.shape) - 1 if is_linear else 1
     places = (*node.shape[:channel], *node.shape[channel + 1 :])
-    axes = gemm_axes(ONE, product(places), outputs, product(window), quantised.padded_depth(inputs))
+    by_rows = reads_pixels(layer) and not grid.is_fp8
+    taps, depths = (window[0], window[1] * _PIXEL) if by_rows else (product(window), inputs)
+    axes = gemm_axes(ONE, product(places), outputs, taps, quantised.padded_depth(depths))
     _, row, column, tap, depth = (axis.index for axis in axes)
     at, steps = unflatten(row, places), unflatten(tap, window)
 
     shift = 0 if grid.is_fp8 else grid.to_unsigned - 128 * (operands.left == "int8")
     is_centred = grid.zero + shift is const(0, "float32")
-    x = _input_steps(context, layer.x, channel, shift, operands.left)
-    context.decoded[grid] = _decoded(context, x(*layer.x.axes), grid, shift)
     exact, scale, mean = layer.weight, grid.scale, grid.mean
     if mean and scale.free_axes:  # each channel's scale moves into the weights
         own = Formula((layer.x.axes[channel],), scale)(exact.axes[1])
         exact, scale, mean = Formula(exact.axes, exact.value * own), const(1, "float32"), mean / scale
     weight, weight_scales = _weight_steps(context, exact, operands.right)
     scales = context.stage(Formula(weight_scales.axes, weight_scales.value * scale), "float32")
-    if isinstance(layer, Linear):
-        left, borders = x(*at, depth), []
+    right, borders = weight(column, tap, depth), []
+    if by_rows:
+        assert isinstance(layer, Convolution)
+        pixel = partial(_padded_step, context, layer.x, shift, operands.left)
+        left, real = window_rows(context, node, layer, axes, _PIXEL, pixel, operands.left), inside(depth, depths)
+        right = where(real, guarded(weight(column, tap * window[1] + depth // _PIXEL, depth % _PIXEL), real), 0)
     else:
-        left = padded(x, at[0], depth, source_of(layer, at[1:], steps))
-        borders = [] if is_centred else _borders(layer, at[1:])
+        x = _input_steps(context, layer.x, channel, shift, operands.left)
+        context.decoded[grid] = _decoded(context, x(*layer.x.axes), grid, shift)
+        left = x(*at, depth) if isinstance(layer, Linear) else padded(x, at[0], depth, source_of(layer, at[1:], steps))
+        borders = [] if isinstance(layer, Linear) or is_centred else _borders(layer, at[1:])
 
     # The padding is stored as 0, which is not the zero point. So each kind of border has sums of its own.
     kinds = axes_of([*(limit.bounds[1] + 1 for each in borders for limit in (each.before, each.after)), outputs])
@@ -95,7 +103,7 @@ def lower_with_fixed_scales(context: Context, node: Node, layer: Linear | Convol
     bias = context.stage(Formula(kinds, as_arithmetic(added)), "float32")(*kind, column)
 
     context.allocate(node, None if is_linear else channels_last(node))
-    position, right = (*at[:channel], column, *at[channel:]), weight(column, tap, depth)
+    position = (*at[:channel], column, *at[channel:])
     lower_gemm(context, node, axes, operands, left, right, position, bias, lambda result: result * scales(column))
 
 
@@ -104,7 +112,23 @@ def _input_steps(context: Context, x: Formula, channel: int, shift: int, dtype: 
     axes = axes_of(shape)
     grid, real = x(*axes), inside(axes[channel], x.shape[channel])
     assert isinstance(grid, OnGrid)
-    step = where(real, guarded(_unclamped(as_arithmetic(grid.step), grid), real), 0)
+    stored = _stored(
+        context, where(real, guarded(_unclamped(as_arithmetic(grid.step), grid), real), 0), grid, shift, dtype
+    )
+    return context.stage(Formula(axes, stored), dtype, [*range(channel), *range(channel + 1, len(axes)), channel])
+
+
+def _padded_step(
+    context: Context, x: Formula, shift: int, dtype: str, sample: Axis, channel: Axis, source: Sequence[Index]
+) -> Value:
+    """In a copy that holds its padding, that can be the zero point."""
+    real, grid = within(x, channel, source), x(sample, channel, *source)
+    assert isinstance(grid, OnGrid)
+    step = where(real, guarded(_unclamped(as_arithmetic(grid.step), grid), real), grid.zero)
+    return _stored(context, step, grid, shift, dtype)
+
+
+def _stored(context: Context, step: Value, grid: OnGrid, shift: int, dtype: str) -> Value:
     most = dtypes.LARGEST_FINITE.get(dtype)
     low, high = (-most, most) if most else (grid.low + shift, grid.high + shift)
     match step:
@@ -116,8 +140,7 @@ def _input_steps(context: Context, x: Formula, channel: int, shift: int, dtype: 
             stored = cast(reinterpret(whole, "int32"), dtype)
         case _:
             stored = cast(_clamped(step + shift if shift else step, low, high), dtypes.computed_as(dtype))
-    order = [*range(channel), *range(channel + 1, len(axes)), channel]
-    return context.stage(Formula(axes, stored), dtype, order)
+    return stored
 
 
 def _decoded(context: Context, stored: Value, grid: OnGrid, shift: int) -> Value:

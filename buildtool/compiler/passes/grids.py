@@ -50,7 +50,7 @@ from buildtool.compiler.ir.weight_formats import BLOCK, WeightFormat
 from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of
 
 ORDER, PLACES = " order", " places"  # after a weight's name: the input behind each stored column, and the inverse
-_FEWEST_CHANNELS = 16  # a first convolution has little to gain, and much to lose
+_FEWEST_CHANNELS = 16  # with fewer, there is little to gain and much to lose
 _ZERO = const(0, "float32")
 _DEEPEST = 1 << 16  # a sum must fit in 32 bits
 
@@ -118,9 +118,17 @@ def _candidates(function: Function) -> Iterator[tuple[Node, str]]:
             continue
         weight, is_linear = layer.weight.value, isinstance(layer, Linear)
         is_wide = is_linear or layer.weight.shape[1].bounds[0] >= _FEWEST_CHANNELS
+        is_wide = is_wide or (node.quantised == "int8" and reads_pixels(layer))
         is_plain = isinstance(weight, Load) and weight.buffer in parameters and not isinstance(layer.x.value, OnGrid)
         if is_plain and is_wide and multiplies_steps(node):
             yield node, min(weight.buffers_read)
+
+
+def reads_pixels(layer: Linear | Convolution) -> bool:
+    """Whether it is a window over a colour image, which had only 8 bits to begin with."""
+    if not isinstance(layer, Convolution) or len(layer.weight.shape) != 4 or set(layer.dilation) != {1}:
+        return False
+    return layer.weight.shape[1].constant == 3 and layer.weight.shape[-1].bounds[0] > 1
 
 
 def multiplies_steps(node: Node) -> bool:

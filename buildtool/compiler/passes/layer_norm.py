@@ -19,6 +19,7 @@ from buildtool.compiler.passes.editing import constant_nodes, dequantised_nodes,
 from buildtool.compiler.passes.precision import storage_dtypes
 
 _LONGEST_ROW = 2048  # each tile of a later GEMM holds all the partial sums of its rows
+_MOST_ROWS = 512  # with more, a launch matters less than the longer epilogues, which lose warp specialisation
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _foldable(function: Function) -> Iterator[_Norm]:
         has_room = linears[:1] == readers[node.name][:1] and len(others) <= 1
         has_room = has_room and all(each and _is_pointwise(each) and each.shape == node.shape for each in others)
         width, rows = node.shape[-1].constant or 1, product(node.shape[:-1])
-        fits = width % RUN == 0 and width <= _LONGEST_ROW and rows is not ONE
+        fits = width % RUN == 0 and RUN < width <= _LONGEST_ROW and 1 < rows.bounds[1] <= _MOST_ROWS
         is_narrow = all(storage[each.name] == "bfloat16" for each in (norm.source, *linears))
         if linears and has_room and fits and is_narrow and _follows_gemm(norm.source, nodes):
             yield replace(norm, linears=tuple(linears))

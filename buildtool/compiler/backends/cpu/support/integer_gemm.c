@@ -172,25 +172,28 @@ static const char *unpacked(const char *words, int64_t blocks, vint *to) {
     return (const char *)to;
 }
 
-/* A band times one panel, with the same bits as `tile` gives. A block is multiplied, stored and scaled at three
- * different turns, so that none waits for the one before. */
+/* A band times one panel, with the same bits as `tile` gives. A block is loaded, multiplied, stored and scaled at
+ * different turns, so that no instruction waits for the one before. */
 static void amx_tile(const input_block *inputs, const char *steps, const column_block *columns, int panel, int64_t blocks, float *out) {
+    enum { STORING = 3, SCALING = 6 }; /* turns after loading */
     vint ring[RING][LINES];
     vfloat results[LINES];
     EACH(row, LINES) results[row] = v_splat(0);
     BT_MEMORY_BARRIER();
-    for (int64_t turn = 0; turn < blocks + RING - 1; turn++) {
-#define TURN(sums, left, right, earlier)                                                                               \
-    if (turn % RING == sums && turn < blocks) {                                                                        \
-        _tile_zero(sums);                                                                                              \
-        _tile_loadd(left, inputs + turn * BAND_ROWS, sizeof *inputs);                                                  \
-        _tile_loadd(right, steps + turn * BYTES_OF_STEPS, LINE_BYTES);                                                 \
-        _tile_dpbsud(sums, left, right);                                                                               \
-    }                                                                                                                  \
-    if (turn % RING == sums && turn && turn <= blocks) _tile_stored(earlier, ring[earlier], LINE_BYTES);
-        TURN(0, 4, 6, 3) TURN(1, 5, 7, 0) TURN(2, 4, 6, 1) TURN(3, 5, 7, 2)
+    for (int64_t turn = 0; turn < blocks + SCALING; turn++) {
+#define TURN(own, left, right, last, last_left, last_right, stored)                                                    \
+    if (turn % RING == own) {                                                                                          \
+        if (turn >= 1 && turn < blocks + 1) _tile_dpbsud(last, last_left, last_right);                                 \
+        if (turn >= STORING && turn < blocks + STORING) _tile_stored(stored, ring[stored], LINE_BYTES);                \
+        if (turn < blocks) {                                                                                           \
+            _tile_loadd(left, inputs + turn * BAND_ROWS, sizeof *inputs);                                              \
+            _tile_loadd(right, steps + turn * BYTES_OF_STEPS, LINE_BYTES);                                             \
+            _tile_zero(own);                                                                                           \
+        }                                                                                                              \
+    }
+        TURN(0, 4, 6, 3, 5, 7, 1) TURN(1, 5, 7, 0, 4, 6, 2) TURN(2, 4, 6, 1, 5, 7, 3) TURN(3, 5, 7, 2, 4, 6, 0)
         __asm__ volatile("" : "+m"(ring));
-        const int64_t block = turn - (RING - 1);
+        const int64_t block = turn - SCALING;
         if (block < 0) continue;
         const input_block *own = inputs + block * BAND_ROWS;
         const vfloat zeros = columns[block].zeros[panel], scales = columns[block].scales[panel];

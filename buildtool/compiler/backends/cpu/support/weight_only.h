@@ -82,7 +82,7 @@ BT_INLINE plan plan_of(const bt_gemm *gemm, const bt_weight_groups *groups, int6
     g->column_tiles = bt_ceil_div(g->panels, PANELS);
     g->row_blocks = bt_ceil_div(g->row_tiles, bt_max(bt_min(configuration[0], most_rows) / tile_rows, 1));
     const int64_t down = gemm->describe ? 1 : gemm->groups * g->row_blocks; /* most groups of experts may be empty */
-    const int64_t wanted = threads == 1 ? 1 : threads * (gemm->rows <= tile_rows ? TASKS_PER_THREAD : 1);
+    const int64_t wanted = threads == 1 ? 1 : threads * (gemm->rows <= bt_min(tile_rows, 8) ? TASKS_PER_THREAD : 1);
     const int64_t worthwhile = g->panels * g->panel_bytes * bt_min(g->row_tiles, 4) / LEAST_TASK_BYTES;
     const int64_t most = bt_max(bt_min(g->column_tiles, worthwhile), 1);
     g->column_blocks = bt_min(bt_ceil_div(wanted, down), most);

@@ -65,10 +65,6 @@ def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
     )
 
 
-def width_of(row_sum: Reduce) -> int:
-    return max(power_of_two(row_sum.axes[0].extent.at({})), 16)
-
-
 @dataclass(frozen=True)
 class Part:
     """Some of a tile's columns, with the variable that holds their sums."""
@@ -189,7 +185,7 @@ class GemmWriter(Writer[Gemm]):
         values = self.values
         for reduction in find(Reduce, *self.body.stores):
             with self.rebinding(reduction.axes):
-                values.bind_block(reduction.axes[0], "0", width_of(reduction), "[None, :]")
+                values.bind_block(along := reduction.axes[0], "0", power_of_two(along.extent.at({})), "[None, :]")
                 values.row_sums[reduction] = f"bt.across_add({values.value(reduction.body)})"
         for reduction in values.row_sums if at_once else ():
             values.value(reduction)
@@ -198,10 +194,7 @@ class GemmWriter(Writer[Gemm]):
         values = self.values
         for store in self.body.row_stores:
             mask = " & ".join(filter(None, [values.mask([self.body.row]), "(first_column == 0)"]))
-            values.line(self._column_store(store.buffer, values.index(store.index[0]), values.stored(store), mask))
-
-    def _column_store(self, buffer: str, offsets: str, value: str, mask: str) -> str:
-        return f"bt.store({buffer} + ({offsets}), {value}, {mask})"
+            values.line(f"bt.store({values.address(store.buffer, store.index[0])}, {values.stored(store)}, {mask})")
 
     def _store_run_sums(self, part: Part) -> None:
         values, body, run = self.values, self.body, Axis("own_run", self.body.column.extent // RUN)

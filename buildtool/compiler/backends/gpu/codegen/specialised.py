@@ -16,7 +16,7 @@ from typing import ClassVar
 from buildtool.compiler.backends.emitter import Scope
 from buildtool.compiler.backends.gpu.codegen.writer import B, Writer
 from buildtool.compiler.ir.index import ONE, Axis
-from buildtool.compiler.ir.kernel import Gemm, Kernel, Store
+from buildtool.compiler.ir.kernel import Kernel, Store
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
@@ -28,8 +28,7 @@ _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40  # for each thread
 
 
 def can_specialise(kernel: Kernel, target: GpuTarget) -> bool:
-    plain = all(store.combine in ("set", "sum") for store in kernel.body.stores)
-    plain = plain and (isinstance(kernel.body, Gemm) or not find(Reduce, kernel.body))
+    plain = all(store.combine == "set" for store in kernel.body.stores) and not any(find(Reduce, kernel.body))
     return plain and target.capability == 90
 
 
@@ -85,20 +84,16 @@ class SpecialisedWriter(Writer[B]):
                     values.masks[axis] = f"({axis.name} < {values.index(axis.extent)})"
             yield
 
-    def store_sums(self, tile: Tile, sums: str) -> None:
-        """Any stores that are not of the whole tile, while its values are at hand."""
-
     def store_tile(
         self, tile: Tile, sums: str, matrices: Mapping[Store, str | None], known: Mapping[Load, str]
     ) -> None:
         """Stores go through shared memory, since the tensor cores leave a thread only two neighbours in a row."""
         values, by_rows = self.values, {}
-        stores = self.body.tile_stores if isinstance(self.body, Gemm) else self.body.stores
-        neighbours = min(_stored_at_once(store, tile.axes[1]) for store in stores)
+        neighbours = min(_stored_at_once(store, tile.axes[1]) for store in self.body.stores)
         layout = f"ws.rows_layout({tile.shape[1]}, {neighbours})"
         with self.within(tile):
             values.scopes[-1].names.update(known.items())
-            for store, value in [(store, values.stored(store)) for store in stores]:
+            for store, value in [(store, values.stored(store)) for store in self.body.stores]:
                 if matrix := matrices.get(store):
                     self.shared[f"room_{matrix}"] = f"ws.buffers({matrix}, {CONSUMERS})"
                     room = f"room_{matrix}.index(consumer)"
@@ -106,7 +101,6 @@ class SpecialisedWriter(Writer[B]):
                 else:
                     by_rows[store] = values.fresh("stored")
                     values.line(f"{by_rows[store]} = ws.in_layout({value}, {sums}, {layout})")
-            self.store_sums(tile, sums)
         with self.within(tile, layout) if by_rows else nullcontext():
             for store, value in by_rows.items():
                 mask = values.mask(tile.axes, store.guard) or values.value(store.guard)

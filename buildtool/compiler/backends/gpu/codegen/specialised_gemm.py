@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter, Part, as_tensor_map, operand_map, width_of
+from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter, Part, as_tensor_map, operand_map
 from buildtool.compiler.backends.gpu.codegen.specialised import (
     CONSUMERS,
     COOPERATIVE,
@@ -17,10 +17,10 @@ from buildtool.compiler.backends.gpu.codegen.specialised import (
     can_specialise,
 )
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE, ZERO, Index, as_index, ceil_divide
-from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
-from buildtool.compiler.ir.term import find, substitute
-from buildtool.compiler.ir.value import Load, Reduce
+from buildtool.compiler.ir.index import ONE, Index, ceil_divide
+from buildtool.compiler.ir.kernel import Gemm, Kernel
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import Load
 from buildtool.targets import GpuTarget
 
 _TURNED = ".permute((1, 0))"
@@ -119,7 +119,6 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
             values.line(f"first_row += consumer * {self.consumer_rows}")
         for number in range(self.pieces_ahead):
             self._read_ahead(number)
-        self._load_row_sums(at_once=True)
         vectors = self._load_vectors(0)
         if self.is_ping_pong:
             values.line("ws.await_turn(turns, consumer, own_turn)")
@@ -137,33 +136,6 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
         for part in parts:
             self._cut(part)
         self._finish_pieces(vectors)
-
-    def _load_row_sums(self, at_once: bool) -> None:
-        values = self.values
-        for reduction in find(Reduce, *self.body.stores):
-            axes, shape = (self.body.row, reduction.axes[0]), (self.consumer_rows, width_of(reduction))
-            with self.within(Tile(axes, ("first_row", "0"), shape)):
-                values.row_sums[reduction] = name = values.fresh("summed")
-                values.line(f"{name} = ws.row_sums({values.value(reduction.body)}, {self.pieces[0].width})")
-
-    def store_sums(self, tile: Tile, sums: str) -> None:
-        values, body = self.values, self.body
-        if sums == self.pieces[0].sums:
-            self._store_rows()
-        for store in body.run_stores:
-            whole, runs = values.value(store.value), [values.fresh("run") for _ in range(tile.shape[1] // RUN)]
-            values.line(f"{', '.join(runs)} = {f'bt.halves({whole})' if len(runs) > 1 else whole}")
-            step = substitute(store.index[0], {body.column: as_index(RUN), body.row: ZERO})
-            first = values.index(substitute(store.index[0], {body.column: ZERO}))
-            for number, run in enumerate(runs):
-                start = f"({tile.starts[1]} + {number * RUN})"
-                mask = " & ".join(filter(None, [values.mask([body.row]), f"({start} < {body.column.extent})"]))
-                summed = f"ws.row_sums({run}, {tile.shape[1]})"
-                offsets = f"{first} + {start} // {RUN} * ({values.index(step)})"
-                values.line(self._column_store(store.buffer, offsets, summed, mask))
-
-    def _column_store(self, buffer: str, offsets: str, value: str, mask: str) -> str:
-        return f"ws.store_column({buffer}, {offsets}, {value}, {mask})"
 
     def _cut(self, part: Part) -> None:
         """Into the variables of `pieces`."""
@@ -205,5 +177,5 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
                     f"{known[load]} = " + ("boxes[{}]" if load.dtype == "int8" else "bt.widen(boxes[{}])").format(at)
                 )
             values.slots["result"] = piece.sums
-            matrices = {store: self._matrix(store, *tile.axes, tile.shape) for store in self.body.tile_stores}
+            matrices = {store: self._matrix(store, *tile.axes, tile.shape) for store in self.body.stores}
             self.store_tile(tile, piece.sums, matrices, known)

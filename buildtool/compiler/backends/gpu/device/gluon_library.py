@@ -137,19 +137,6 @@ def like(x, other):
 
 
 @gluon.jit
-def row_sums(x, COLUMNS: gl.constexpr):
-    """Laid out for an accumulator of that width."""
-    return gl.convert_layout(gl.sum(x, 1), gl.SliceLayout(1, accumulator_layout(COLUMNS)))[:, None]
-
-
-@gluon.jit
-def store_column(pointer, offsets, x, wanted):
-    """Of [rows, 1], which `gl.store` would store once for each of an accumulator's columns."""
-    offsets, wanted = gl.broadcast(offsets, wanted)
-    gl.store(pointer + gl.sum(offsets, 1), gl.sum(x, 1), gl.sum(wanted.to(gl.int32), 1) != 0)
-
-
-@gluon.jit
 def clear_rows(buffer, first):
     """Consumers that share the buffer may do this at once, since they write the same."""
     LAYOUT: gl.constexpr = rows_layout(buffer.shape[1])

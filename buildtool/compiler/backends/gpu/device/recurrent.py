@@ -19,15 +19,20 @@ def _of_gates(places, real, STEP: tl.constexpr, GATES: tl.constexpr):
 
 
 @triton.jit
-def _linear(across, weight, bias):
-    return tl.sum(weight * across, 1) + bias
+def _linear(hidden, weights):
+    """A thread holds a unit's four gates and a long run of their terms, so that few sums pass between threads."""
+    even, odd = tl.split(tl.reshape(tl.sum(weights * hidden[:, None], 0), (hidden.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
 
 
 @triton.jit
 def run_layer(block, inputs, y, weight, bias, first, moving, times, batch, SHAPE: tl.constexpr, KIND: tl.constexpr):
     """A block takes one row of the batch. `inputs` is [time, batch, gate, unit], after the layer's first matmul.
 
-    `y` is [time, batch, unit], followed by the last states. At each time, only the first `moving` rows move on.
+    `weight` is [hidden, unit, gate], padded. `y` is [time, batch, unit], followed by the last states. At each time,
+    only the first `moving` rows move on.
     """
     WIDTH: tl.constexpr = SHAPE[0]
     PADDED: tl.constexpr = SHAPE[1]
@@ -35,8 +40,7 @@ def run_layer(block, inputs, y, weight, bias, first, moving, times, batch, SHAPE
     REVERSE: tl.constexpr = SHAPE[3]
     row, unit = block.to(tl.int64), tl.arange(0, PADDED)
     real = unit < WIDTH
-    square = weight + unit[:, None] * WIDTH + unit[None, :]
-    w0, w1, w2, w3 = _of_gates(square, real[:, None] & real[None, :], WIDTH * WIDTH, GATES)
+    weights = tl.load(weight + unit[:, None] * 4 * PADDED + tl.arange(0, 4 * PADDED)[None, :])
     b0, b1, b2, b3 = _of_gates(bias + unit, real, WIDTH, GATES)
     hidden = tl.load(first + row * WIDTH + unit, real, 0.0)
     cell = tl.load(first + ((GATES == 4) * batch + row) * WIDTH + unit, real, 0.0)
@@ -48,15 +52,15 @@ def run_layer(block, inputs, y, weight, bias, first, moving, times, batch, SHAPE
         later = tl.minimum(tl.maximum(time + 1 - 2 * REVERSE, 0), times - 1)
         n0, n1, n2, n3 = _of_gates(inputs + (later * batch + row) * GATES * WIDTH + unit, real, WIDTH, GATES)
         count = tl.load(moving + later)
-        across = tl.where(real, hidden, 0.0)[None, :]
-        new = x0 + _linear(across, w0, b0)
+        h0, h1, h2, h3 = _linear(tl.where(real, hidden, 0.0), weights)
+        new = x0 + (h0 + b0)
         if KIND == "lstm":
-            added = bt.sigmoid(new) * bt.tanh(x2 + _linear(across, w2, b2))
-            cell = tl.where(moves, bt.sigmoid(x1 + _linear(across, w1, b1)) * cell + added, cell)
-            new = bt.sigmoid(x3 + _linear(across, w3, b3)) * bt.tanh(cell)
+            added = bt.sigmoid(new) * bt.tanh(x2 + (h2 + b2))
+            cell = tl.where(moves, bt.sigmoid(x1 + (h1 + b1)) * cell + added, cell)
+            new = bt.sigmoid(x3 + (h3 + b3)) * bt.tanh(cell)
         elif KIND == "gru":
-            candidate = bt.tanh(x2 + bt.sigmoid(new) * _linear(across, w2, b2))
-            new = (hidden - candidate) * bt.sigmoid(x1 + _linear(across, w1, b1)) + candidate
+            candidate = bt.tanh(x2 + bt.sigmoid(new) * (h2 + b2))
+            new = (hidden - candidate) * bt.sigmoid(x1 + (h1 + b1)) + candidate
         elif KIND == "rnn_tanh":
             new = bt.tanh(new)
         else:

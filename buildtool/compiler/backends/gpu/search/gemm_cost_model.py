@@ -22,7 +22,7 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, power_of_two
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce
+from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
 from buildtool.targets import GpuTarget
 
 FEW_ROWS = 64  # up to here, a layer takes as long as its weights take to read
@@ -108,7 +108,7 @@ class GemmCostModel:
         )  # they store along rows
         self.stored_bytes = sum(dtypes.BYTES[kernel.dtypes[store.buffer]] for store in body.tile_stores)
         self.read_bytes = sum(dtypes.BYTES[kernel.dtypes[load.buffer]] for load in copied_reads(kernel, body))
-        self.narrowest, self.normalises = RUN * bool(body.run_stores), bool(find(Reduce, body))
+        self.narrowest = RUN * bool(body.run_stores)
         self.is_integer = body.arithmetic == "int8"  # whose wgmma Triton makes at most 224 wide
         self.is_guarded = any(operand.guard is not TRUE for operand in (body.left, body.stored_right))
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
@@ -271,8 +271,7 @@ class GemmCostModel:
         is_cramped = s["warp_specialise"] * height * width > 2 * 128 * 128 and not s["epilogue_subtile"]
         result = c.ws_result + c.ws_costly_result * self.is_costly + c.ws_narrow_result * s["epilogue_subtile"]
         read = c.ws_copied_result if s["tma"] > 2 else c.ws_read_result
-        spill = c.ws_spill * is_cramped * (self.reads_tile or self.normalises)
-        result = (result + read * self.reads_tile + spill) * height * width
+        result = (result + (read + c.ws_spill * is_cramped) * self.reads_tile) * height * width
         # Each consumer has its own copy of the epilogue, unrolled over all of a thread's results.
         code = self.instructions * height * width * s["warp_specialise"] // 128
         if code > _CACHED_INSTRUCTIONS:

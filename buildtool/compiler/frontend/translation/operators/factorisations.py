@@ -289,10 +289,12 @@ def jacobi(b: Builder, first: Tensor, symmetric: bool) -> list[Tensor]:
             return loops()
         matrices = formula_of([batch, rows, count], lambda z, i, j: first(i, j, z))
         constants, warps = (
-            ((*sides, *tile), sweeps, symmetric, _NEGLIGIBLE[dtype]),
-            min(max(max(tile) * tile[1] // 128, 1), 16),
+            ((*sides, *tile), sweeps, _NEGLIGIBLE[dtype]),
+            min(max(max(tile) * tile[1] // (64 if symmetric else 128), 1), 16),
         )
-        call = CallKernel("jacobi.rotate", (matrices,), (), constants, batch, warps)
+        call = CallKernel(
+            f"jacobi.{'diagonalise' if symmetric else 'orthogonalise'}", (matrices,), (), constants, batch, warps
+        )
         found = b.add(call, [batch, 2 * (rows + count), count], dtype, keeps_precision=True)
         rotations = view(found, [count, count, batch], lambda i, j, z: found(z, rows + i, j))
         return [view(found, first.shape, lambda i, j, z: found(z, i, j)), rotations]

@@ -14,10 +14,10 @@ from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import CallKernel, Linear
 from buildtool.compiler.ir.index import Index, power_of_two
 from buildtool.compiler.ir.ranges import typical
-from buildtool.compiler.ir.value import Value, apply, from_index, non_negative, where
+from buildtool.compiler.ir.value import Value, apply, from_index, guarded, inside, non_negative, where
 
 KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
-_WIDEST_IN_REGISTERS, _MOST_BLOCKS = 128, 1024
+_WIDEST_IN_REGISTERS, _MOST_BLOCKS = 64, 1024
 
 
 @torch.library.custom_op("buildtool::recurrent", mutates_args=())
@@ -153,9 +153,15 @@ def _in_registers(
     bias = weights[3] if len(weights) > 3 else filled([gated], "float32", 0)
     first = formula_of([2, batch, width], lambda n, *i: where(non_negative(n - 1), states[-1](*i), states[0](*i)))
     moving = formula_of([times], lambda time: element_as(batch_sizes or batch, "float32", [time]))
-    tensors, padded = (inputs.formula, weights[1].formula, bias.formula, first, moving), power_of_two(max(width, 16))
+    padded = power_of_two(max(width, 32))
+
+    def weight(hidden: Index, unit: Index, gate: Index) -> Value:
+        real = inside(hidden, width) & inside(unit, width) & inside(gate, gated // width)
+        return where(real, guarded(weights[1](gate * width + unit, hidden), real), 0)
+
+    tensors = inputs.formula, formula_of([padded, padded, 4], weight), bias.formula, first, moving
     constants = (width, padded, gated.at({}) // width, int(reverse)), kind
-    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, min(padded // 8, 16))
+    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, (padded // 32) ** 2)
     found = b.add(call, [times + len(states), batch, width], "float32", keeps_precision=True)
     last = (view(found, [batch, width], partial(found, times + number)) for number in range(len(states)))
     return [view(found, [times, batch, width], found), *last]
