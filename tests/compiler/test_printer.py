@@ -82,6 +82,7 @@ def test_each_pass_has_a_file_in_its_order(target, tmp_path):
     assert driver.lower(graph, options, tmp_path) == driver.lower(graph, options)
     texts = {path.stem[3:]: path.read_text() for path in sorted(tmp_path.glob("*.ir"))}
     ran = [name for name in OPTIONAL_PASSES if name not in ("merge_rows", "winograd", "widen_groups")]
+    ran = [name for name in ran if name != "fold_layer_norm" or target == "sm_90"]
     assert [name for name in texts if name in OPTIONAL_PASSES] == ran
     assert (next(iter(texts)), *list(texts)[-2:]) == ("export", "kernels", "prepare")
     assert (tmp_path / "notes.txt").exists()

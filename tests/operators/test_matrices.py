@@ -46,7 +46,9 @@ def test_jacobi_on_hard_matrices(rows, columns, where):
     few, values = identity[:, : s.shape[1], : s.shape[1]], values[:, None] / scale / scale
     found = u * s[:, None] @ vh / scale, u.mT @ u, vh @ vh.mT, s / scale[:, 0], vectors.mT @ vectors
     assert_matches(found, [a / scale, few, few, linalg.svdvals(a / scale), identity], atol=2e-5)
-    assert_matches([vectors * values @ vectors.mT, values[:, 0]], [squares, linalg.eigvalsh(squares)], atol=2e-4)
+    assert_matches(
+        [vectors * values @ vectors.mT, values[:, 0]], [squares, linalg.eigvalsh(squares.double()).float()], atol=2e-4
+    )
 
 
 class Aligner(nn.Module):
