@@ -9,6 +9,8 @@ from buildtool.compiler.backends.gpu.backend import GpuBackend
 from buildtool.compiler.ir.kernel import Gemm
 from buildtool.compiler.options import LowerOptions
 from buildtool.compiler.precision import Precision
+from buildtool.compiler.tuning.evaluation import narrowed, widened
+from buildtool.compiler.tuning.reference import Reference, make_arrays
 from buildtool.targets import TARGETS
 from compiler.harness import assert_as_good_as_eager, build_env, capture, choose_with, compiled, perturbed
 
@@ -69,3 +71,19 @@ def test_a_weight_that_is_read_elsewhere_is_not_stored_twice():
     program = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision("bf16"))).main
     assert sum(buffer.elements.constant == 72 * 160 for buffer in program.stored) == 2, "one each of up and down"
     assert sum(bool(x.body.run_stores) for x in program.kernel_names if isinstance(x.body, Gemm)) == 1
+
+
+def test_the_tuners_reference_knows_the_sums_of_runs():
+    graph, _ = capture(Block(), [torch.randn(2, 5, 40)])
+    program = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision("bf16"))).main
+    kernel = next(each for each in program.kernel_names if isinstance(each.body, Gemm))
+    arrays, body = make_arrays(kernel, {}), kernel.body
+    left, right = (widened(arrays[each.buffer], "bfloat16").reshape(-1, 40) for each in body.operands)
+    (bias,) = body.tile_stores[0].value.buffers_read
+    result = left @ right.T + arrays[bias]
+    written = {body.tile_stores[0].buffer: narrowed(result, "bfloat16").ravel()}
+    for power, store in enumerate(body.run_stores, 1):
+        written[store.buffer] = (result**power).reshape(10, 5, 32).sum(2).T.ravel()
+    assert Reference(kernel, {}, arrays).disagreement(written) is None
+    written[store.buffer] *= 1.1
+    assert store.buffer in Reference(kernel, {}, arrays).disagreement(written)

@@ -12,6 +12,7 @@ from buildtool.compiler.ir.graph import (
     Attend,
     AttendBackward,
     CallKernel,
+    Compute,
     Dequantise,
     Function,
     Node,
@@ -20,7 +21,7 @@ from buildtool.compiler.ir.graph import (
     WeightGradient,
     every_node,
 )
-from buildtool.compiler.ir.value import Formula, inline
+from buildtool.compiler.ir.value import Formula, Value, inline
 
 
 def readers_of(function: Function) -> dict[str, list[Node | None]]:
@@ -33,6 +34,11 @@ def readers_of(function: Function) -> dict[str, list[Node | None]]:
         for name in result.formula.buffers_read:
             readers[name].append(None)
     return readers
+
+
+def value_of(node: Node) -> Value | None:
+    """Its element, if a formula gives that."""
+    return node.operation.formula.value if isinstance(node.operation, Compute) else None
 
 
 def constant_nodes(function: Function) -> set[str]:

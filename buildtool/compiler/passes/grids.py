@@ -47,7 +47,7 @@ from buildtool.compiler.ir.value import (
     replace_terms,
 )
 from buildtool.compiler.ir.weight_formats import BLOCK, WeightFormat
-from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of
+from buildtool.compiler.passes.editing import constant_nodes, edited, readers_of, value_of
 
 ORDER, PLACES = " order", " places"  # after a weight's name: the input behind each stored column, and the inverse
 _FEWEST_CHANNELS = 16  # with fewer, there is little to gain and much to lose
@@ -95,18 +95,14 @@ def _residuals(function: Function) -> dict[str, Node]:
     for node in function.nodes:
         match readers[node.name]:
             case [Node(operation=Convolution() as layer) as first, Node() as later] if _is_rectified(node):
-                is_sum = isinstance(added := _value_of(later), Apply) and added.op == "add"
+                is_sum = isinstance(added := value_of(later), Apply) and added.op == "add"
                 if is_sum and layer.x is node.formula and node.formula.value in added.arguments:  # type: ignore[union-attr]
                     found[first.name] = later
     return found
 
 
 def _is_rectified(node: Node) -> bool:
-    return isinstance(value := _value_of(node), Apply) and value.op == "max" and value.arguments[1] is _ZERO
-
-
-def _value_of(node: Node) -> Value | None:
-    return node.operation.formula.value if isinstance(node.operation, Compute) else None
+    return isinstance(value := value_of(node), Apply) and value.op == "max" and value.arguments[1] is _ZERO
 
 
 def _candidates(function: Function) -> Iterator[tuple[Node, str]]:

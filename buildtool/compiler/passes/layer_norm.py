@@ -15,7 +15,7 @@ from buildtool.compiler.ir.index import ONE, ZERO, Axis, dense_strides, flatten,
 from buildtool.compiler.ir.kernel import RUN
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, Formula, Load, Reduce, Value, const, inline, reduce
-from buildtool.compiler.passes.editing import constant_nodes, dequantised_nodes, edited, readers_of
+from buildtool.compiler.passes.editing import constant_nodes, dequantised_nodes, edited, readers_of, value_of
 from buildtool.compiler.passes.precision import storage_dtypes
 
 _LONGEST_ROW = 2048  # each tile of a later GEMM holds all the partial sums of its rows
@@ -66,19 +66,15 @@ def _foldable(function: Function) -> Iterator[_Norm]:
             yield replace(norm, linears=tuple(linears))
 
 
-def _value_of(node: Node) -> Value | None:
-    return node.operation.formula.value if isinstance(node.operation, Compute) else None
-
-
 def _is_pointwise(node: Node) -> bool:
     return isinstance(node.operation, Compute) and not find(Reduce, node.operation)
 
 
 def _as_norm(node: Node, nodes: Mapping[str, Node]) -> _Norm | None:
-    if not (value := _value_of(node)) or len(node.shape) < 2 or node.operation.fields[0].axes != node.formula.axes:
+    if not (value := value_of(node)) or len(node.shape) < 2 or node.operation.fields[0].axes != node.formula.axes:
         return None
     *rows, last = node.formula.axes
-    affine = {"add": const(0, "float32"), "mul": const(1, "float32")}
+    affine: dict[str, Value] = {"add": const(0, "float32"), "mul": const(1, "float32")}
     for op in affine:
         if isinstance(value, Apply) and value.op == op and value.arguments[1].free_axes == {last}:
             value, affine[op] = value.arguments
@@ -89,7 +85,7 @@ def _as_norm(node: Node, nodes: Mapping[str, Node]) -> _Norm | None:
                 return None
         case _:
             return None
-    match _value_of(nodes[scale.buffer]):
+    match value_of(nodes[scale.buffer]):
         case Apply("rsqrt", (Apply("add", (Load(index=index) as variance, Const(epsilon))),)) if index == kept:
             is_norm = _averages(nodes[mean.buffer], x, last) and _averages(
                 nodes[variance.buffer], (x - mean) * (x - mean), last
@@ -100,7 +96,7 @@ def _as_norm(node: Node, nodes: Mapping[str, Node]) -> _Norm | None:
 
 
 def _averages(node: Node, element: Value, along: Axis) -> bool:
-    match _value_of(node):
+    match value_of(node):
         case Apply("div", (Reduce("add", (axis,), body), Const(count))):
             return axis.extent.constant == count == along.extent.constant and body is substitute(
                 element, {along: axis.index}
@@ -141,8 +137,8 @@ def _folded(function: Function, norms: Sequence[_Norm]) -> Function:
             assert isinstance(linear, Linear)
             output, depth = linear.weight.axes
             along = Axis("r", depth.extent)
-            bias = reduce("add", [along], linear.weight(output, along) * norm.shift(along))
-            bias = Formula((output,), bias + linear.bias(output) if linear.bias else bias)
+            shifted = reduce("add", [along], linear.weight(output, along) * norm.shift(along))
+            bias = Formula((output,), shifted + linear.bias(output) if linear.bias else shifted)
             weight = Formula(linear.weight.axes, linear.weight.value * norm.gain(depth))
             rows_of_x = inline(linear.x, {norm.node.name: x})
             added.append(replace(node, operation=NormalisedLinear(rows_of_x, weight, bias, moments.formula)))

@@ -203,6 +203,8 @@ def _as_run_sums(program: LoopProgram, producer: Body, consumer: Body) -> list[S
         return None
     if store.buffer not in program.whole or program.buffers[store.buffer].dtype != "float32" or term.dtype != "float32":
         return None
+    if not any(isinstance(x.body, Gemm) and x.body.left.buffer == element.buffer for x in program.nests):
+        return None  # it is not a norm's, and the GEMM might be left with no tile to store
     program.whole.remove(store.buffer)
     return [Store(store.buffer, (producer.column.index // RUN, producer.row.index), term, TRUE, "sum")]
 

@@ -91,8 +91,10 @@ class Reference(Evaluator):
                 offsets, values, made, _ = np.broadcast_arrays(*parts, np.empty(count))
                 if store.combine == "sum":
                     starts = points[column := body.axes[-1]] // RUN * RUN
-                    run = ({axis: points[axis] for axis in body.axes} | {column: starts + at} for at in range(RUN))
-                    values = sum(self.evaluate(store.value, dict(each), 1) for each in run)
+                    fixed: dict[Term, Any] = {axis: points[axis] for axis in body.axes}
+                    values = np.sum(
+                        [self.evaluate(store.value, fixed | {column: starts + n}, 1) for n in range(RUN)], 0
+                    )
                 self._expected.append((store.buffer, offsets[made], values[made]))
         rounds = not set(dtypes.NARROW).isdisjoint(kernel.dtypes.values()) or body.arithmetic == "tf32"
         coarse = any(kernel.dtypes[name] in dtypes.FP8 for name in body.buffers_written)
