@@ -176,7 +176,7 @@ def families():
 
 @torch.no_grad()
 def working_inputs(model, choices, output):
-    """The first with which eager runs at the smallest and largest sizes, and export at small ones."""
+    """The first with which eager runs at the smallest, largest and oblong sizes, and export at small ones."""
     for inputs in choices:
         dims = {
             x: y
@@ -188,9 +188,10 @@ def working_inputs(model, choices, output):
             request.entries,
             [{dim.name: getattr(dim, end) for dim in request.dims} for end in ("min", "max")],
         )
+        oblong = ends[0] | {name: size + 2 for name, size in ends[0].items() if name == "w"}
         tried = copy.deepcopy(model)  # Swin shrinks its windows for good at a small image
         try:
-            for sizes in (*ends, small_sizes(request.dims)):
+            for sizes in (*ends, oblong, small_sizes(request.dims)):
                 results = FlatEntry(tried, entry)(*(tensors := example_inputs(entry, sizes, 0).values()))
         except Exception as error:
             failure = error
@@ -259,7 +260,7 @@ def main():
     shard, shards = map(int, options.shard.split("/"))
     names = [name for name in families() if any(fnmatch.fnmatch(name, each) for each in options.patterns)]
     done = options.after.read_text() if options.after else ""
-    names = [name for name in names[shard - 1 :: shards] if f"{name}: matches" not in done]
+    names = [name for name in names[shard - 1 :: shards] if f"\n{name}: matches" not in f"\n{done}"]
     importlib.import_module("torch._dynamo")  # once, and not in each child
     with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
         for name, result, note in pool.imap_unordered(partial(outcome, options), names):
