@@ -93,6 +93,18 @@ def test_attention_has_a_fused_backward_pass_with_its_bias(tmp_path, target, pre
     )  # the scores
 
 
+@pytest.mark.parametrize(("target", "queries", "keys"), [("cpu", 300, 270), ("cpu", 90, 300), ("sm_90", 140, 100)])
+def test_causal_gradients_skip_the_hidden_keys(tmp_path, target, queries, keys):
+    class Causal(nn.Module):
+        def forward(self, q, k):
+            return F.scaled_dot_product_attention(q, k, k.cos(), is_causal=True).sin().sum()
+
+    inputs = {"q": ("float32", [1, 1, queries, 8]), "k": ("float32", [1, 1, keys, 8])}
+    assert_passes_the_gate(library := trained(Causal, tmp_path, inputs, {}, target=target, wrt=["q", "k"]))
+    bodies = [launch.kernel.body for launch in library.program.entries[0].launches]
+    assert [min(x.constant for x in body.band) for body in bodies if hasattr(body, "band")] == [1, 0, 0]
+
+
 @pytest.mark.parametrize(("target", "batch"), [("cpu", "batch"), ("sm_90", 2)])
 def test_a_convolutional_training_step(tmp_path, target, batch):
     inputs = {"x": ("float32", [batch, 3, 10, 12]), "label": ("int64", [batch], (0, 4))}

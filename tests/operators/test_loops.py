@@ -82,10 +82,13 @@ def test_packed_sequences(tmp_path, kind, total):
         built.model(x=torch.ones(2, 4, 3), lengths=torch.tensor([3, 0]))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, bias=False, nonlinearity="relu")])
-def test_a_narrow_layer_is_one_kernel_on_a_gpu(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    [(nn.LSTM, 100), (nn.GRU, 40), (nn.RNN, 5), (partial(nn.RNN, bias=False, nonlinearity="relu"), 5)],
+)
+def test_a_narrow_layer_is_one_kernel_on_a_gpu(tmp_path, kind, width):
     torch.manual_seed(0)
-    model = Packed(lambda inputs, width, _, **options: kind(inputs, width, **options), True)
+    model = Packed(lambda inputs, *_, **options: kind(inputs, width, **options), True)
     inputs = {"x": ("float32", [3, 4, 3]), "lengths": ("int64", [3], (1, 4))}
     built = compile_module(model, tmp_path, inputs, target="sm_90")
     built.assert_matches_eager(slice(1))

@@ -41,6 +41,15 @@ def test_each_way_to_transform(length, where):
             assert error(found, expected) < 2e-6
 
 
+@pytest.mark.parametrize("shape", [(2, 1155, 3), (60, 54)])
+def test_a_transform_down_the_columns(shape, target):
+    def transform(x, y):
+        return reals(torch.fft.fft(torch.complex(x, y), dim=-2))
+
+    with built(transform, inputs := [randn(*shape), randn(*shape) ** 2], target) as library:
+        assert error(library(*inputs)[0], eager(Function(transform), *inputs)[0]) < 2e-6
+
+
 @pytest.mark.parametrize("most", [40, 1500])
 def test_a_dynamic_length(tmp_path, most):
     model = Function(

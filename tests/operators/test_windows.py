@@ -83,3 +83,12 @@ def test_long_rows_keep_their_statistics_when_the_mean_is_large(target):
         return x.softmax(1), (x + 100).var(1), functional.layer_norm(x + 10, x.shape[1:])
 
     check(normalised, [randn(2, 16_384 + 2048) * torch.linspace(1, 3, 18_432)], target=target)
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 23, 29), (1, 9, 90, 100)])
+def test_large_transpositions(target, shape):
+    def moved(x):
+        last = x.permute(0, 2, 3, 1).contiguous()
+        return last, (x.mT + 1).contiguous(), x.permute(3, 1, 0, 2).contiguous(), (last * 2).flip(1).permute(0, 3, 1, 2)
+
+    check(moved, [randn(*shape)], target=target, exact=True)

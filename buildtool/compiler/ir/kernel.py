@@ -9,9 +9,23 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from buildtool.compiler.ir.graph import AttentionVariant, Combine
-from buildtool.compiler.ir.index import ZERO, Axis, Index, Shape, Symbol, maximum, minimum, product, total
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, Shape, Symbol, maximum, minimum, product, total
 from buildtool.compiler.ir.term import T, Term, find, rewrite
-from buildtool.compiler.ir.value import PAIR_SLOTS, Load, Reduce, Slot, SlotName, Value, apply, cast, inside, where
+from buildtool.compiler.ir.value import (
+    PAIR_SLOTS,
+    Apply,
+    Const,
+    Load,
+    NonNegative,
+    Reduce,
+    Slot,
+    SlotName,
+    Value,
+    apply,
+    cast,
+    inside,
+    where,
+)
 from buildtool.compiler.ir.weight_formats import Dequantised
 
 Arithmetic = Literal["float32", "tf32", "bfloat16", "float16", "int8", "fp8"]  # how a matmul multiplies
@@ -374,6 +388,16 @@ class AttentionBackward(Body):
         values: dict[SlotName, Value] = {name: Reduce("add", (depth,), a * b) for name, (a, b), depth in pairs}
         along, term = (self.key_axis, self.weight * self.value) if self.value else (self.fold, self.weight)
         return values | {"result": Reduce("add", (along,), term)}
+
+    @property
+    def band(self) -> tuple[Index, Index]:
+        """How many keys before a row's own, and how many from it on, may have a weight under a causal mask."""
+        before, after = self.row.extent, self.key_axis.extent
+        match self.weight:
+            case Apply("where", (NonNegative(margin), _, Const(0))):
+                before = ZERO if margin is self.key_axis.index - self.row else before
+                after = ONE if margin is self.row.index - self.key_axis else after
+        return before, after
 
     @property
     def flops(self) -> Index:

@@ -10,6 +10,7 @@ from buildtool.compiler.ir.index import ONE, Axis, Index, IndexLike, Shape, as_i
 from buildtool.compiler.ir.kernel import Gemm, Store, result_slot
 from buildtool.compiler.ir.loop_program import LoopNest, contents
 from buildtool.compiler.ir.panels import Panels
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.term import substitute
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Value, axes_of, cast, guarded, inside, reduce, where
 from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
@@ -20,7 +21,7 @@ from buildtool.compiler.lowering.weight_only import weight_only_operands
 
 Element = Callable[..., Value]
 
-_SHALLOW = 4
+_SHALLOW, _MANY_ROWS = 4, 128
 _DEEPEST_FOR_INTEGERS = 1 << 16  # a sum must fit in 32 bits
 
 
@@ -189,8 +190,11 @@ def _lower_two_activations(context: Context, node: Node, batch: Shape, left: For
     """`left` is [*batch, *rows, depth], and `right` [*batch, columns, depth]."""
     *rows, depth = left.shape[len(batch) :]
     operands = choose_operands(context, node, depth)
-    is_transposed = len(rows) == 1 and dtypes.BYTES[operands.left] == 2 and context.is_contiguous(left, -2)
-    left, right = context.operand(left, operands.left, -1 - is_transposed), context.operand(right, operands.right, None)
+    # Tensor cores read only 16-bit operands across their depth. Many rows repay a copy of a wider one.
+    is_half = dtypes.BYTES[operands.left] == 2
+    is_transposed = len(rows) == 1 and is_half and context.is_contiguous(left, -2)
+    left = context.operand(left, operands.left, -1 - is_transposed)
+    right = context.operand(right, operands.right, None if is_half or typical(product(rows)) < _MANY_ROWS else -1)
 
     def leading(group: Index, row: Index) -> Shape:
         return *unflatten(group, batch), *unflatten(row, rows)

@@ -59,7 +59,7 @@ def lower_sort(context: Context, node: Node, sort: Sort) -> None:
     )
 
 
-def _merge_sort(context: Context, node: Node, items: Buffer, rows: Index, length: Index) -> Buffer:
+def _merge_sort(context: Context, node: Node, items: Load, rows: Index, length: Index) -> Buffer:
     run = tile = min(power_of_two(length.bounds[1]), _SORTED_TILE)
     height, tiles, bits = max(_BLOCK // tile, 1), ceil_divide(length, tile), tile.bit_length() - 1
     runs, warps = _scratch(context, node, f"runs of {run}", rows * length), height * tile // 256
@@ -102,15 +102,16 @@ def _split(order: list[int], dimension: int) -> tuple[list[int], list[int]]:
     return order[: order.index(dimension)], order[order.index(dimension) + 1 :]
 
 
-def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer, y: Buffer, sizes: Sequence[Index]) -> None:
+def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer | Load, y: Buffer, sizes: Sequence[Index]) -> None:
     """Reduce, then scan: unlike a single pass with look-back, it gives the same bits each time."""
     lines, length, inner = sizes
     neighbours = min(power_of_two(inner.bounds[1]), _NEIGHBOURS)
     tile = min(power_of_two(length.bounds[1]), _SCANNED_TILE // neighbours)
     height, tiles = max(_BLOCK // tile, neighbours), ceil_divide(length, tile)
+    most_tiles = power_of_two(tiles.bounds[1])
 
-    def launch(stage: str, result: Buffer, earlier: Buffer) -> None:
-        blocks, constants = ceil_divide(lines, height) * tiles, (op, (height, tile), stage)
+    def launch(stage: str, result: Buffer, earlier: Buffer | Load) -> None:
+        blocks, constants = ceil_divide(lines, height) * tiles, (op, (height, tile, most_tiles), stage)
         _launch(
             context,
             node,
@@ -125,8 +126,11 @@ def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer, y: Buffer, 
     if tiles.bounds[1] <= 1:
         launch("whole", y, x)
         return
-    totals, earlier = (_scratch(context, node, f"{y.name} {name}", lines * tiles) for name in ("totals", "earlier"))
-    launch("totals", totals, x)
+    launch("totals", totals := _scratch(context, node, f"{y.name} totals", lines * tiles), x)
+    if height * most_tiles <= _BLOCK:
+        launch("both", y, totals)
+        return
+    earlier = _scratch(context, node, f"{y.name} earlier", lines * tiles)
     _scan_by_tiles(context, node, op, totals, earlier, (lines, tiles, ONE))
     launch("carry", y, earlier)
 
@@ -135,20 +139,21 @@ def _calls_c(context: Context, node: Node) -> bool:
     return context.rules.calls_c or (node.name in context.constant and context.options.folding != "off")
 
 
-def _dense(context: Context, node: Node, x: Formula, order: Sequence[int]) -> Buffer:
-    """A buffer that starts with `x` in this layout, and that no pass will lay out anew."""
-    program, element = context.program, x.value
-    if not (
+def _dense(context: Context, node: Node, x: Formula, order: Sequence[int]) -> Load:
+    """The start of `x` in this layout, in a buffer that no pass will lay out anew."""
+    program, element, start = context.program, x.value, None
+    if (
         isinstance(element, Load)
         and element.guard is TRUE
         and element.buffer not in context.constant
         and program.buffers[element.buffer].role in ("input", "scratch")
         and program.buffers[element.buffer].dtype == node.dtype
-        and program.offset(element) is flatten(x.axes, dense_strides(x.shape, order))
     ):
-        x = context.stage(x, node.dtype, order, node.origin)
+        start = program.offset(element) - flatten(x.axes, dense_strides(x.shape, order))
+    if start is None or start.free_axes or start.buffers_read:
+        x, start = context.stage(x, node.dtype, order, node.origin), ZERO
     program.pinned |= x.buffers_read
-    return program.buffers[min(x.buffers_read)]
+    return _start_of(program.buffers[min(x.buffers_read)], start)
 
 
 def _scratch(context: Context, node: Node, name: str, elements: Index) -> Buffer:
@@ -158,24 +163,27 @@ def _scratch(context: Context, node: Node, name: str, elements: Index) -> Buffer
     return buffer
 
 
-def _whole(buffer: Buffer) -> Load:
-    return Load(buffer.name, dtypes.computed_as(buffer.dtype), (ZERO,) * len(buffer.shape), TRUE)
+def _start_of(buffer: Buffer, start: Index = ZERO) -> Load:
+    index = [ZERO] * len(buffer.shape)
+    if start is not ZERO:
+        index[buffer.strides.index(ONE)] = start
+    return Load(buffer.name, dtypes.computed_as(buffer.dtype), tuple(index), TRUE)
 
 
-def _written(buffer: Buffer, start: Index = ZERO) -> Store:
-    return Store(buffer.name, (*_whole(buffer).index[1:], start), result_slot(), TRUE, "set")
+def _written(start: Load) -> Store:
+    return Store(start.buffer, start.index, result_slot(), TRUE, "set")
 
 
 def _call(
     context: Context,
     node: Node,
     name: str,
-    xs: Sequence[Buffer],
+    xs: Sequence[Load],
     y: Buffer,
     starts: Sequence[Index],
     sizes: Sequence[Index],
 ) -> None:
-    body = Routine(name, tuple(map(_whole, xs)), tuple(sizes), tuple(_written(y, start) for start in starts))
+    body = Routine(name, tuple(xs), tuple(sizes), tuple(_written(_start_of(y, start)) for start in starts))
     context.program.nests.append(LoopNest(body, (node.origin,)))
 
 
@@ -183,7 +191,7 @@ def _launch(
     context: Context,
     node: Node,
     name: str,
-    buffers: Sequence[Buffer],
+    buffers: Sequence[Buffer | Load],
     blocks: Index,
     sizes: Sequence[IndexLike],
     constants: Sequence[object],
@@ -194,6 +202,7 @@ def _launch(
     arguments = [f"tensors[{number}]" for number in range(len(buffers))]
     arguments += [str(as_index(size).constant or f"sizes[{number}]") for number, size in enumerate(sizes, 3)]
     call = f"{name}(block, {', '.join([*arguments, *map(repr, constants)])})"
-    tensors, grid = tuple(map(_whole, buffers)), (blocks, ONE, ONE, *map(as_index, sizes))
-    body = UserKernel(call, (_TRITON / f"{module}.py").read_text(), tensors, grid, warps, 1, (_written(buffers[1]),))
+    tensors = tuple(x if isinstance(x, Load) else _start_of(x) for x in buffers)
+    grid = blocks, ONE, ONE, *map(as_index, sizes)
+    body = UserKernel(call, (_TRITON / f"{module}.py").read_text(), tensors, grid, warps, 1, (_written(tensors[1]),))
     context.program.nests.append(LoopNest(body, (node.origin,)))

@@ -42,10 +42,20 @@ def merge_siblings(program: LoopProgram, any_shape: bool = False) -> None:
     for nest in program.nests:
         is_free = any_shape and all(program.buffers[name].role == "weight" for name in nest.body.buffers_read)
         reachable = kept if is_free else kept[-_SIBLING_REACH:]
-        is_joined = points(nest.body.axes) <= _SMALL and _join_sibling(nest, reachable, any_shape)
+        if points(nest.body.axes) <= _SMALL:
+            is_joined = _join_sibling(nest, reachable, any_shape)
+        else:
+            is_joined = any_shape and bool(kept) and _share_input(program, nest.body, kept[-1].body)
+            is_joined = is_joined and _join_sibling(nest, kept[-1:], False)
         if not is_joined and not _join_reduction(program, nest, kept[-_SIBLING_REACH:]):
             kept.append(nest)
     program.nests = kept
+
+
+def _share_input(program: LoopProgram, body: Body, other: Body) -> bool:
+    """Whether both read one large tensor, as the two parts of a complex product do."""
+    shared = body.buffers_read & other.buffers_read
+    return any(4 * typical(program.buffers[name].elements) >= points(body.axes) for name in shared)
 
 
 def _join_reduction(program: LoopProgram, nest: LoopNest, earlier: list[LoopNest]) -> bool:

@@ -238,7 +238,6 @@ class KernelWriter:
             ", ".join(c_index(axis.extent) for axis in axes)
             for axes in ((body.group, body.fold, body.row, body.key_axis, body.column), body.depths)
         )
-        fields = (
-            f"arguments, {extents}, {{{depths}}}, {len(body.pairs)}, {int(bool(body.value))}, locate, weigh, epilogue"
-        )
+        fields = f"arguments, {extents}, {{{depths}}}, {len(body.pairs)}, {int(bool(body.value))}"
+        fields += f", locate, weigh, epilogue, {', '.join(map(c_index, body.band))}"
         return [f"const bt_attention_backward job = {{{fields}}};", "bt_run_attention_backward(frame, &job);"]

@@ -38,6 +38,8 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     else:
         text = module_text(name, arguments, lines, writer.helpers)
     options = tuple((key, value) for key, value in settings.items() if key in AMD_OPTIONS)
+    if kind.is_fixed:  # as Triton does by default; no other kernel recomputes its values
+        options += (("enable_fp_fusion", True),)
     launch = blocks, settings["warps"], settings.get("stages", 1), writer.uses_pdl
     return Source(
         name, text, arguments, *launch, options, bool(writer.partitions), writer.scratch_bytes, writer.resident

@@ -22,19 +22,22 @@ static int64_t carve(const plan *p, float *memory, workspace *w) {
 /* Adds one block of keys to the sums of `rows`, which also says the fold. */
 static void add_keys(const plan *p, const workspace *w, bt_block rows, int64_t key) {
     const bt_attention_backward *job = p->job;
-    const int64_t count = bt_min(p->block_keys, job->keys - key), stride = 2 * p->block_keys;
+    const int64_t packed = bt_min(p->block_keys, job->keys - key), stride = 2 * p->block_keys;
+    if (key + packed <= rows.first_row - job->before || key >= rows.first_row + rows.rows - 1 + job->after) return;
     bt_rows operands[5];
     job->locate(job->arguments, rows.outer, rows.inner, operands);
     for (int pair = 0; pair < job->pairs; pair++) {
         const bt_rows keys = operands[2 * pair + 1];
-        pack_keys(keys.start + key * keys.bytes, keys.bytes, count, job->depths[pair], w->keys[pair], 0);
+        pack_keys(keys.start + key * keys.bytes, keys.bytes, packed, job->depths[pair], w->keys[pair], 0);
     }
     if (job->has_values) {
         const bt_rows values = operands[2 * job->pairs];
-        pack_values(values.start + key * values.bytes, values.bytes, count, job->columns, p->block_keys, w->values, 0);
+        pack_values(values.start + key * values.bytes, values.bytes, packed, job->columns, p->block_keys, w->values, 0);
     }
     for (int64_t row = 0; row < rows.rows; row += TILE_ROWS) {
         const int64_t height = bt_min(TILE_ROWS, rows.rows - row), first = rows.first_row + row;
+        const int64_t count = bt_min(packed, first + height - 1 + job->after - key);
+        if (count <= 0 || key + packed <= first - job->before) continue;
         for (int pair = 0; pair < job->pairs; pair++) {
             const bt_rows left = operands[2 * pair];
             multiply((const float *)(left.start + first * left.bytes), left.bytes / 4, height, count,

@@ -113,6 +113,7 @@ typedef struct {
     void (*locate)(const void *arguments, int64_t group, int64_t fold, bt_rows *operands);
     /* `weigh` gets each row's second dot product half a stride after its first, and leaves the weights in the first. */
     bt_block_function weigh, epilogue;
+    int64_t before, after; /* only the keys from row - before up to row + after have weights */
 } bt_attention_backward;
 
 void bt_run_attention_backward(bt_frame *frame, const bt_attention_backward *job);

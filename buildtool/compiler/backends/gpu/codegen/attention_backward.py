@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from buildtool.compiler.backends.gpu.codegen.attention import padded
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
-from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, unflatten
+from buildtool.compiler.ir.index import ONE, Axis, Index, ceil_divide, maximum, minimum, unflatten
 from buildtool.compiler.ir.kernel import AttentionBackward
 from buildtool.compiler.ir.term import substitute
 
@@ -42,7 +42,10 @@ class AttentionBackwardWriter(Writer[AttentionBackward]):
             for number, ((left, _), depth) in enumerate(zip(body.pairs, body.depths, strict=True)):
                 values.line(f"left{number} = {self.tile(left, (body.row, depth), (height, padded(depth)))}")
             if body.value:
-                opening = f"for first_key in range(0, {index(keys.extent)}, {width}):"
+                before, after = body.band
+                first = maximum(row_tile * height - before, 0) // width * width
+                end = minimum(row_tile * height + height - 1 + after, keys.extent)
+                opening = f"for first_key in range({index(first)}, {index(end)}, {width}):"
                 loops.enter_context(values.block([opening], [keys, key_down]))
                 values.bind_block(keys, "first_key", width, "[None, :]")
                 values.bind_block(key_down, "first_key", width, "[:, None]")

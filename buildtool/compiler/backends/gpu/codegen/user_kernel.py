@@ -10,7 +10,7 @@ from buildtool.compiler.ir.kernel import UserKernel
 class UserKernelWriter(Writer[UserKernel]):
     def write(self) -> Index:
         values, body = self.values, self.body
-        values.line(f"tensors = ({''.join(f'{tensor.buffer}, ' for tensor in body.tensors)})")
+        values.line(f"tensors = ({''.join(f'{values.address(x.buffer, x.index[0])}, ' for x in body.tensors)})")
         values.line(f"sizes = ({', '.join(map(values.index, body.sizes))})")
         values.line(*(f"{name} = tl.cast(sizes[{at}], tl.int32)" for at, name in enumerate(("across", "down", "deep"))))
         values.line("block = tl.program_id(0)")

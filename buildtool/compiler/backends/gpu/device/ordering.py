@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Sorts and scans. Their tensors are dense."""
+"""Sorts, scans and histograms. Their tensors are dense."""
 
 import triton
 import triton.language as tl
@@ -100,7 +100,8 @@ def _scanned(x, OP: tl.constexpr):
 @triton.jit
 def scan_tiles(block, x, y, earlier, lines, length, inner, OP: tl.constexpr, SHAPE: tl.constexpr, STAGE: tl.constexpr):
     """Along the middle of [outer, length, inner]. With several tiles to a line, the stage "totals" leaves each one's
-    last result in `y` [lines, tiles], and the stage "carry" starts from the scan of those in `earlier`.
+    last result in `y` [lines, tiles], and the stage "carry" starts from the scan of those in `earlier`. The stage
+    "both" takes the totals themselves there, at most SHAPE[2] to a line.
     """
     HEIGHT: tl.constexpr = SHAPE[0]
     TILE: tl.constexpr = SHAPE[1]
@@ -108,11 +109,28 @@ def scan_tiles(block, x, y, earlier, lines, length, inner, OP: tl.constexpr, SHA
     line, tile = (block // tiles).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None], block % tiles
     at = tile.to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
     places, real = line // inner * length * inner + line % inner + at * inner, (line < lines) & (at < length)
-    results = _scanned(tl.load(x + places, real, 0), OP)
-    if STAGE == "totals":
+    terms = tl.load(x + places, real, 0)
+    results = _scanned(terms, OP)
+    if STAGE == "totals" and OP == "add":
+        total = tl.sum(terms.to(tl.float64) if terms.dtype == tl.float32 else terms, 1, keep_dims=True)
+        tl.store(y + line * tiles + tile, total.to(terms.dtype), line < lines)
+    elif STAGE == "totals":
         tl.store(y + line * tiles + at // TILE, results, real & ((at % TILE == TILE - 1) | (at == length - 1)))
     else:
-        if STAGE == "carry":
-            carried = tl.load(earlier + line * tiles + tile - 1, (line < lines) & (tile > 0), 0)
+        if STAGE != "whole":
+            if STAGE == "carry":
+                carried = tl.load(earlier + line * tiles + tile - 1, (line < lines) & (tile > 0), 0)
+            else:
+                other = tl.arange(0, SHAPE[2])[None, :]
+                totals = _scanned(tl.load(earlier + line * tiles + other, (line < lines) & (other < tile), 0), OP)
+                carried = tl.sum(tl.where(other == tile - 1, totals, 0), 1, keep_dims=True).to(results.dtype)
             results = tl.where(tile > 0, _combined(tl.broadcast_to(carried, results.shape), results, OP), results)
         tl.store(y + places, results, real)
+
+
+@triton.jit
+def count_bins(block, bins, counts, length, TILE: tl.constexpr, BINS: tl.constexpr):
+    """Of one tile's numbers, into its own row of `counts`. Negative ones are not counted."""
+    at = block.to(tl.int64) * TILE + tl.arange(0, TILE)
+    found = tl.load(bins + at, at < length, -1)
+    tl.store(counts + block.to(tl.int64) * BINS + tl.arange(0, BINS), tl.histogram(found, BINS, found >= 0))

@@ -264,7 +264,8 @@ def reciprocal(x, _semantic=None):
 
 
 @triton.jit
-def sigmoid_for_halves(x):
+def quick_sigmoid(x):
+    """As accurate, but for results under 1e-38."""
     return reciprocal(1.0 + exp2(x * -LOG2_E))
 
 
@@ -274,7 +275,7 @@ def tanh(x):
     square = x * x
     series = tl.fma(tl.fma(square, -0.00571700404, 0.0206505524), square, -0.053743488)
     series = tl.fma(tl.fma(series, square, 0.133314912), square, -0.333332839)
-    large = 1.0 - 2.0 / (exp2(size * (2 * LOG2_E)) + 1.0)
+    large = tl.fma(reciprocal(exp2(size * (2 * LOG2_E)) + 1.0), -2.0, 1.0)
     return tl.where(size < 0.625, x * tl.fma(series, square, 1.0), tl.where(x < 0, -large, large))
 
 

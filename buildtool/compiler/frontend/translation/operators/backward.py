@@ -12,10 +12,10 @@ import torch
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
 from buildtool.compiler.frontend.translation.operators.matmuls import attention_score, per_dimension
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
-from buildtool.compiler.frontend.translation.operators.views import expanded
+from buildtool.compiler.frontend.translation.operators.views import expanded, transposed
 from buildtool.compiler.ir.graph import NARROWEST_GROUP, Attend, AttendBackward, WeightGradient
 from buildtool.compiler.ir.index import ONE, Index, Shape, as_index, ceil_divide, maximum, minimum, product
-from buildtool.compiler.ir.value import TRUE, Slot, SlotName, Value, apply, guarded, inside, where
+from buildtool.compiler.ir.value import TRUE, Slot, SlotName, Value, apply, guarded, inside, non_negative, where
 
 _library = torch.library.Library("buildtool", "FRAGMENT")
 _library.define(
@@ -70,12 +70,10 @@ def attention_backward(b: Builder, gradient: Tensor, result: Tensor, query: Tens
 
     def operand_gradient(like: Tensor, pairs: Any, weight: Any, values: Tensor, by_key: bool) -> Tensor:
         operands = tuple(tuple(x.formula for x in (pair[::-1] if by_key else pair)) for pair in pairs)
-        weight_by_key = formula_of((batch, heads, shape[3], queries), lambda n, h, k, q: weight(n, h, q, k))
-        return b.add(
-            AttendBackward(operands, weight_by_key if by_key else formula_of(shape, weight), values.formula),
-            like.shape,
-            like.dtype,
-        )
+        weights = formula_of(shape, lambda *i: where(non_negative(i[2] - i[3]) if causal else TRUE, weight(*i), 0))
+        if by_key:
+            weights = transposed(Tensor("float32", weights)).formula
+        return b.add(AttendBackward(operands, weights, values.formula), like.shape, like.dtype)
 
     both = (query, key), (gradient, value)
     gradients = [

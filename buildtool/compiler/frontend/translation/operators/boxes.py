@@ -283,7 +283,7 @@ def deformable_convolution(
         b.statistic(shape, kind, lambda *i, part=part: corner(part, *i))
         for part, kind in enumerate(("int32", "int32", dtype))
     )
-    sharing = x.shape[1] // offset_groups
+    sharing, x = x.shape[1] // offset_groups, _channels_last(b, x)
 
     def sampled(sample: Index, y: Index, at: Index, tap: Index, group: Index, channel: Index) -> Value:
         def term(number: Index) -> Value:

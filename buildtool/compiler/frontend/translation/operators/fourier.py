@@ -5,9 +5,11 @@ Cooley and Tukey's method cuts a long one into short ones, and Bluestein's turns
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from operator import mul
 
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
 from buildtool.compiler.frontend.translation.complex_numbers import paired, parts
@@ -16,6 +18,7 @@ from buildtool.compiler.frontend.translation.operators.views import transposed
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import CallKernel, CallRoutine, Linear
 from buildtool.compiler.ir.index import (
+    ONE,
     Index,
     IndexLike,
     as_index,
@@ -27,14 +30,15 @@ from buildtool.compiler.ir.index import (
     product,
 )
 from buildtool.compiler.ir.ranges import typical
-from buildtool.compiler.ir.value import Formula, Value, apply, cast, guarded, inside, non_negative, where
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import Formula, Load, Value, apply, cast, guarded, inside, non_negative, where
 
 Signal = tuple[Tensor, ...]  # along the last dimension: the real part, and the imaginary one if there is any
 Pair = tuple[Value, Value]
 
 _MOST_TERMS = 1 << 18  # of a matmul's matrix, where the length has factors
 _MOST_TERMS_OF_ANY = 1 << 20
-_RADIX, _GPU_TILE = 64, 1024
+_RADIX, _GPU_RADIX, _GPU_THREADS, _SECTOR = 64, 32, 128, 8
 _SHORTEST_ROUTINE, _LONGEST_ROUTINE, _BLOCK, _SMALL_PRIMES = 48, 4096, 16, 2 * 3 * 5 * 7 * 11 * 13  # see routines.h
 
 
@@ -100,9 +104,13 @@ def _by_routine(b: Builder, x: Signal, sign: int, kept: Index, length: int, resu
     """The routine has a row in each lane, so a long transform of few rows is cut into many short ones."""
     rows = x[0].shape[:-1]
     if length > (_LONGEST_ROUTINE if typical(product(rows)) >= _BLOCK // 2 else _LONGEST_ROUTINE // 4):
-        return _by_similar_factors(b, x, sign, kept, length, results)
+        first = _middle_factor(length)
+        return _by_factors(b, x, sign, kept, first, length // first, results)
     name = f"fourier_{'real' if len(x) == 1 else 'complex'}"
-    call = CallRoutine(name, _operands(b, x, sign, length), (product(rows), as_index(length)))
+    table = _roots(b, [length], as_index(length), sign, lambda at: at)
+    call = CallRoutine(
+        name, (table, *(part.formula for part in _at_length(x, length))), (product(rows), as_index(length))
+    )
     spectra = b.add(call, [ceil_divide(product(rows), _BLOCK), length, 2, _BLOCK], "float32", keeps_precision=True)
 
     def element(part: int, *index: Index) -> Value:
@@ -113,32 +121,89 @@ def _by_routine(b: Builder, x: Signal, sign: int, kept: Index, length: int, resu
 
 
 def _by_kernel(b: Builder, x: Signal, sign: int, kept: Index, length: int, results: int) -> Signal:
-    rows, even = x[0].shape[:-1], length & -length
-    odd, padded = length // even, power_of_two(length // even)
-    if padded * even > _LONGEST_ROUTINE:
-        return _by_similar_factors(b, x, sign, kept, length, results)
-    if odd > _RADIX:
-        return _by_formulas(b, x, sign, kept, as_index(length), results)
-    height, (table, *parts) = max(_GPU_TILE // (padded * even), 1), _operands(b, x, sign, length)
-    constants = (height, odd, padded, even.bit_length() - 1), (len(x), results)
-    blocks, warps = ceil_divide(product(rows), height), height * padded * even // 256
-    call = CallKernel(
-        "fourier.transform", (table, parts[0], parts[-1]), (product(rows), kept), constants, blocks, warps
-    )
-    spectra = b.add(call, [results, *rows, kept], "float32", keeps_precision=True)
-    return tuple(view(spectra, [*rows, kept], partial(spectra, part)) for part in range(results))
+    if _radices(length):
+        return _in_one_kernel(b, x, sign, kept, length, results)
+    first = _middle_factor(length)
+    if not _radices(first) or not _radices(second := length // first):
+        return _by_factors(b, x, sign, kept, first, length // first, results)
+    # Both halves read across their rows, which leaves the frequencies in order.
+    turned = _in_one_kernel(b, _as_columns(x, first, second), sign, as_index(first), first, 2, is_first_half=True)
+    outer = _in_one_kernel(b, tuple(map(transposed, turned)), sign, (kept - 1) // first + 1, second, results)
+    rows = x[0].shape[:-1]
+    return tuple(view(y, [*rows, kept], lambda *i, y=y: y(*i[:-1], i[-1] % first, i[-1] // first)) for y in outer)
 
 
-def _operands(b: Builder, x: Signal, sign: int, length: int) -> tuple[Formula, ...]:
-    """The roots of unity, and then the signal's parts at their whole length."""
-    turns = _turns(b, as_index(length), sign, "float32")
-    table = formula_of([length, 2], lambda at, part: where(non_negative(part - 1), turns(at)[1], turns(at)[0]))
-    return table, *(formula_of([*part.shape[:-1], length], lambda *i, part=part: _padded(part, i)) for part in x)
+@cache
+def _radices(length: int) -> tuple[int, int, int] | None:
+    """For the passes of one kernel, which pads each to a power of two. The middle one may be 1."""
+
+    def cost(radices: tuple[int, ...]) -> tuple[float, int]:
+        passes = 2 + (radices[1] > 1) + max(radices) // 17 / 2
+        return passes * math.prod(map(power_of_two, radices)), max(radices)
+
+    sizes = range(2, _GPU_RADIX + 1)
+    found = [(a, length // a // c, c) for a in sizes for c in sizes if not length % (a * c)]
+    found = [x for x in found if x[1] <= _GPU_RADIX and math.prod(map(power_of_two, x)) <= _LONGEST_ROUTINE]
+    return min(found, key=cost, default=None)
 
 
-def _by_similar_factors(b: Builder, x: Signal, sign: int, kept: Index, length: int, results: int) -> Signal:
-    first = max(each for each in range(2, math.isqrt(length) + 1) if not length % each)
-    return _by_factors(b, x, sign, kept, first, length // first, results)
+def _described(radix: int, sign: int) -> tuple[object, ...]:
+    stages, done = [], 1
+    while done < radix:
+        stages.append((done, next(each for each in range(2, radix + 1) if not radix // done % each)))
+        done *= stages[-1][1]
+    roots = (cmath.rect(1, 2 * math.pi * sign * at / radix) for at in range(radix))
+    parts = tuple((round(x.real, 12), round(x.imag, 12)) for x in roots)
+    return radix, power_of_two(radix), tuple(stages), parts
+
+
+def _in_one_kernel(
+    b: Builder, x: Signal, sign: int, kept: Index, length: int, results: int, is_first_half: bool = False
+) -> Signal:
+    rows, (*row_axes, _), radices = x[0].shape[:-1], x[0].formula.axes, _radices(length)
+    assert radices
+    loads = (load for load in find(Load, x[0].formula) if load.index and rows)
+    is_across = is_first_half or any(load.index[-1].stride(row_axes[-1]) is ONE for load in loads)
+    inner, writes_across = rows[-1] if is_across else ONE, is_across and not is_first_half
+    parts = [transposed(part) if is_across else part for part in _at_length(x, length)]
+
+    def twiddle(at: Index) -> Index:
+        """For the first pass, [frequency, rest]; and then the same for the second."""
+        rest, later = length // radices[0], minimum(at // length, 1)
+        second = radices[0] * (at % length // radices[2]) * (at % radices[2])
+        return at // rest * (at % rest) * (1 - later) + second * later
+
+    twiddles = _roots(b, [length + length // radices[0]], as_index(length), sign, twiddle)
+    turns = _roots(b, [inner, length], inner * length, sign, mul) if is_first_half else twiddles
+    threads = math.prod(map(power_of_two, radices)) // power_of_two(max(radices))
+    height = max(_GPU_THREADS // threads, min(_SECTOR, 4 * _GPU_THREADS // threads) * is_across, 1)
+    described, form = tuple(_described(each, sign) for each in radices), (len(x), results, is_across, is_first_half)
+    tensors, sizes = (twiddles, parts[0].formula, parts[-1].formula, turns), (product(rows), inner, kept)
+    blocks, warps = ceil_divide(product(rows), height), height * threads // 32
+    call = CallKernel("fourier.transform", tensors, sizes, (height, described, form), blocks, warps)
+    shape = [*rows[:-1], kept, inner] if writes_across else [*rows, kept]
+    spectra = b.add(call, [results, *shape], "float32", keeps_precision=True)
+    found = (view(spectra, shape, partial(spectra, part)) for part in range(results))
+    return tuple(map(transposed, found) if writes_across else found)
+
+
+def _roots(b: Builder, shape: Sequence[IndexLike], count: Index, sign: int, power: Callable[..., Index]) -> Formula:
+    """A table of powers of the `count`th root of unity, each with its two parts side by side."""
+    turns = _turns(b, count, sign, "float32")
+    return formula_of([*shape, 2], lambda *i: where(non_negative(i[-1] - 1), *turns(power(*i[:-1]))[::-1]))
+
+
+def _at_length(x: Signal, length: int) -> Signal:
+    return tuple(view(part, [*part.shape[:-1], length], lambda *i, part=part: _padded(part, i)) for part in x)
+
+
+def _as_columns(x: Signal, first: int, second: int) -> Signal:
+    shape = [*x[0].shape[:-1], second, first]
+    return tuple(view(y, shape, lambda *i, y=y: _padded(y, [*i[:-2], i[-1] * second + i[-2]])) for y in x)
+
+
+def _middle_factor(length: int) -> int:
+    return max(each for each in range(2, math.isqrt(length) + 1) if not length % each)
 
 
 def _by_formulas(b: Builder, x: Signal, sign: int, kept: Index, length: Index, results: int) -> Signal:
@@ -202,11 +267,8 @@ def _by_matmul(b: Builder, x: Signal, sign: int, kept: Index, length: Index, res
 
 def _by_factors(b: Builder, x: Signal, sign: int, kept: Index, first: int, second: int, results: int) -> Signal:
     rows, dtype = x[0].shape[:-1], dtypes.computed_as(x[0].dtype)
-    columns = tuple(
-        view(part, [*rows, second, first], lambda *i, part=part: _padded(part, [*i[:-2], i[-1] * second + i[-2]]))
-        for part in x
-    )
-    inner, turns = _transform(b, columns, sign, as_index(first)), _turns(b, as_index(first * second), sign, dtype)
+    inner = _transform(b, _as_columns(x, first, second), sign, as_index(first))
+    turns = _turns(b, as_index(first * second), sign, dtype)
     twiddles = _computed(b, [first, second], dtype, lambda k, j: turns(k * j))
 
     def turned(*i: Index) -> Pair:

@@ -17,7 +17,7 @@ from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.value import Value, apply, from_index, guarded, inside, non_negative, where
 
 KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
-_WIDEST_IN_REGISTERS, _MOST_BLOCKS = 64, 1024
+_WIDEST_IN_REGISTERS, _MOST_BLOCKS = 128, 1024
 
 
 @torch.library.custom_op("buildtool::recurrent", mutates_args=())
@@ -155,13 +155,13 @@ def _in_registers(
     moving = formula_of([times], lambda time: element_as(batch_sizes or batch, "float32", [time]))
     padded = power_of_two(max(width, 32))
 
-    def weight(hidden: Index, unit: Index, gate: Index) -> Value:
-        real = inside(hidden, width) & inside(unit, width) & inside(gate, gated // width)
+    def weight(term: Index, unit: Index, quarter: Index, gate: Index) -> Value:
+        real = inside(hidden := 4 * term + quarter, width) & inside(unit, width) & inside(gate, gated // width)
         return where(real, guarded(weights[1](gate * width + unit, hidden), real), 0)
 
-    tensors = inputs.formula, formula_of([padded, padded, 4], weight), bias.formula, first, moving
+    tensors = inputs.formula, formula_of([padded // 4, padded, 4, 4], weight), bias.formula, first, moving
     constants = (width, padded, gated.at({}) // width, int(reverse)), kind
-    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, (padded // 32) ** 2)
+    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, padded // 8)
     found = b.add(call, [times + len(states), batch, width], "float32", keeps_precision=True)
     last = (view(found, [batch, width], partial(found, times + number)) for number in range(len(states)))
     return [view(found, [times, batch, width], found), *last]

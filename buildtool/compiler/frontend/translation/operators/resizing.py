@@ -59,6 +59,11 @@ class Scale:
             scale.step = where(when & inside(self.new - self.old * ratio, 1), 1 / ratio, scale.step)
         return scale
 
+    @property
+    def repeats(self) -> int | None:
+        """How often the nearest rule takes each old position, where floating point is exact."""
+        return next((n for n in (1, 2, 4, 8) if self.new is self.old * n and self.factor in (None, n)), None)
+
     def real(self, index: Index) -> Value:
         return element_as(index, self.dtype)
 
@@ -71,9 +76,8 @@ class Scale:
 
 def _nearest(exact: bool, b: Builder, x: Tensor, along: int, scale: Scale) -> Tensor:
     shape = replaced(x.shape, along, scale.new)
-    for times in (1, 2, 4, 8):  # floating point is exact here, and a view needs no gather
-        if scale.new is scale.old * times and scale.factor in (None, times):
-            return view(x, shape, lambda *i, times=times: x(*replaced(i, along, i[along] // times)))
+    if times := scale.repeats:  # a view needs no gather
+        return view(x, shape, lambda *i: x(*replaced(i, along, i[along] // times)))
 
     def source(at: Index) -> Index:
         return scale.clamped(apply("floor", (scale.real(at) + 0.5 * exact) * scale.step))
@@ -292,6 +296,14 @@ def resize_backward(b: Builder, gradient: Tensor, _: Any, name: str, align_corne
 
 def _spread_back(resize: Resize, b: Builder, gradient: Tensor, along: int, scale: Scale) -> Tensor:
     """Each old position gathers from the new ones near it. Its weights are what resizing gives for a one there."""
+    shape = replaced(gradient.shape, along, scale.old)
+    if resize in (_NEAREST, _NEAREST_EXACT) and (times := scale.repeats):
+
+        def summed(*index: Index) -> Value:
+            first, *others = (gradient(*replaced(index, along, index[along] * times + n)) for n in range(times))
+            return sum(others, first)
+
+        return b.statistic(shape, gradient.dtype, summed)
     reach = 1 if resize is _linear else 2 if resize is _cubic else 0.5
     taps = minimum(ceil_divide((scale.new + 1) * int(2 * reach), maximum(scale.old - 1, 1)) + 3, scale.new)
     taps = scale.new if scale.old.bounds[0] < 2 and scale.align_corners else taps
@@ -317,7 +329,7 @@ def _spread_back(resize: Resize, b: Builder, gradient: Tensor, along: int, scale
 
         return b.reduce("add", [taps], term)
 
-    return b.statistic(replaced(gradient.shape, along, scale.old), gradient.dtype, element)
+    return b.statistic(shape, gradient.dtype, element)
 
 
 class _Unstored:

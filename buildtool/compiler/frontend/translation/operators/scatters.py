@@ -13,6 +13,7 @@ from buildtool.compiler.frontend.translation.builder import (
     Tensor,
     element_as,
     filled,
+    formula_of,
     is_unbounded,
     replaced,
     view,
@@ -23,7 +24,7 @@ from buildtool.compiler.frontend.translation.operators.pointwise import floored_
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.views import reshaped
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Combine, Update, Write
+from buildtool.compiler.ir.graph import CallKernel, Combine, Update, Write
 from buildtool.compiler.ir.index import (
     ONE,
     ZERO,
@@ -34,6 +35,7 @@ from buildtool.compiler.ir.index import (
     ceil_divide,
     maximum,
     minimum,
+    power_of_two,
     product,
 )
 from buildtool.compiler.ir.ranges import typical
@@ -57,6 +59,7 @@ from buildtool.compiler.ir.value import (
 _ENDS: tuple[ReduceOp, ...] = ("min", "max")
 _MANY, _CROWDED, _FEWEST_COPIES, _MOST_COPIES = 1 << 16, 16, 8, 256  # additions: in all, and to each place
 _MOST_BINS = 1 << 20  # of a bincount, where the model gives no bound
+_FEW_BINS, _COUNTED_TILE = 256, 4096  # for a GPU's block that counts by itself
 _EXACT_COUNTS = 1 << 24  # in a float32
 
 
@@ -268,11 +271,23 @@ def histogram(b: Builder, x: Tensor, bins: int = 100, low: float = 0, high: floa
         scaled = where(is_counted(*index), (cast(x(*index), dtype) - first) * bins / (last - first), 0)
         return [indirect(cast(scaled, "int64"), as_index(bins))]
 
-    # Counts that are already floats need no kernel to convert them.
-    counted_in = dtype if product(x.shape).bounds[1] <= _EXACT_COUNTS else "int64"
-    places = Destinations(b, x.shape, bin_of, is_counted)
-    counts = places.write(filled([bins], counted_in, 0), lambda *_: const(1, counted_in), "add")
-    return b.compute([bins], x.dtype, counts, keeps_precision=True)
+    def by_additions() -> list[Tensor]:
+        # Counts that are already floats need no kernel to convert them.
+        counted_in = dtype if product(x.shape).bounds[1] <= _EXACT_COUNTS else "int64"
+        places = Destinations(b, x.shape, bin_of, is_counted)
+        counts = places.write(filled([bins], counted_in, 0), lambda *_: const(1, counted_in), "add")
+        return [b.compute([bins], x.dtype, counts, keeps_precision=True)]
+
+    def by_tiles() -> list[Tensor]:
+        found = formula_of(x.shape, lambda *i: cast(where(is_counted(*i), from_index(bin_of(*i)[0]), -1), "int32"))
+        tiles, padded = ceil_divide(product(x.shape), _COUNTED_TILE), power_of_two(max(bins, 64))
+        call = CallKernel("ordering.count_bins", (found,), (product(x.shape),), (_COUNTED_TILE, padded), tiles, 8)
+        counts = b.add(call, [tiles, padded], "int32")
+        total = lambda at: b.reduce("add", [tiles], lambda tile: cast(counts(tile, at), "int64"))  # noqa: E731
+        return [b.compute([bins], x.dtype, total, keeps_precision=True)]
+
+    is_crowded = bins <= _FEW_BINS and typical(product(x.shape)) >= _MANY
+    return (b.by_device(by_additions, by_tiles) if is_crowded else by_additions())[0]
 
 
 @translates("bincount")
@@ -285,5 +300,16 @@ def count_each(b: Builder, x: Tensor, weights: Tensor | None = None, fewest: Ind
     length = b.result_size(apply("max", apply("max", largest(), -1) + 1, from_index(fewest)))
     length = b.capped(length, maximum(fewest, _MOST_BINS)) if is_unbounded(length) else length
     dtype = "int64" if weights is None else "float32" if weights.dtype == "float32" else "float64"
-    places = Destinations(b, x.shape, lambda at: [indirect(number(at), length)], lambda at: number(at) >= 0)
-    return places.write(filled([length], dtype, 0), weights or (lambda _: const(1, dtype)), "add")
+    value, is_valid = weights or (lambda _: const(1, dtype)), lambda at: number(at) >= 0
+    if typical(x.shape[0]) < _MANY:
+        places = Destinations(b, x.shape, lambda at: [indirect(number(at), length)], is_valid)
+        return places.write(filled([length], dtype, 0), value, "add")
+    # Additions to few bins would queue, so stretches take turns among as many copies as fit in a fixed room.
+    copies = maximum(minimum(as_index(_MANY) // maximum(length, 1), _MOST_COPIES), 1)
+    room = maximum(length, _MANY)
+
+    def place(at: Index) -> list[Index]:
+        return [minimum(at // _MOST_COPIES % copies * length + indirect(number(at), length), room - 1)]
+
+    parts = Destinations(b, x.shape, place, is_valid).write(filled([room], dtype, 0), value, "add")
+    return b.statistic([length], dtype, lambda at: b.reduce("add", [copies], lambda n: parts(n * length + at)))
