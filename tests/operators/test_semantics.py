@@ -251,3 +251,17 @@ def test_integer_division_by_zero_is_an_error(target):
     x = torch.tensor([4, 5])
     with built(lambda x, y: x % y, [x, x + 1], target) as library, pytest.raises(Error, match="division by zero"):
         library(x, torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_round_trip_through_float8(target, dtype):
+    every = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    ties, rare = (every[1:] + every[:-1]) / 2, torch.tensor([464, 465, 61440, 1e38, torch.inf, -torch.inf, -1e-40])
+    x = torch.cat([every, ties, ties.nextafter(every[1:]), ties.nextafter(every[:-1]), rare])
+    check(lambda x: (x.to(dtype).float(), x.bfloat16().to(dtype).to(torch.float16)), [x], target=target, exact=True)
+
+
+@pytest.mark.parametrize("use", [lambda x: x, lambda x: x.view(torch.uint8), lambda x: x.T.float()])
+def test_other_uses_of_float8_are_refused(use):
+    with pytest.raises(Error, match="float8_e4m3fn"):
+        check(lambda x: use(x.to(torch.float8_e4m3fn)), [randn(3, 4)])

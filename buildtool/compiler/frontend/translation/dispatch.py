@@ -45,6 +45,8 @@ from buildtool.compiler.frontend.translation.builder import (
 from buildtool.compiler.frontend.translation.operators import translation_of
 from buildtool.compiler.frontend.translation.operators.complex_numbers import rule_for
 from buildtool.compiler.frontend.translation.operators.foreign import call_c
+from buildtool.compiler.frontend.translation.operators.pointwise import CONVERSIONS
+from buildtool.compiler.frontend.translation.operators.quantisation import FLOAT8, to_float8
 from buildtool.compiler.frontend.translation.operators.views import reshaped
 from buildtool.compiler.frontend.translation.sizes import SizeTranslator, UnknownSize
 from buildtool.compiler.ir import dtypes
@@ -101,9 +103,14 @@ class Dispatcher:
 
     def call(self, op: Any, arguments: Any, keywords: Any, traced: Any = UNTRACED) -> Any:
         name, traced = schemas.name_of(op), self._resolved(traced)
-        for result in _listed(traced):
-            if isinstance(result, torch.Tensor):
-                dtype_name(result.dtype)
+        if name in CONVERSIONS and getattr(traced, "dtype", None) in FLOAT8:
+            self.b.call = OperatorCall(self.origin)
+            return Reference(traced, to_float8(self.b, arguments[0].read(), traced.dtype))
+        # Such a tensor is held as the float32 that it stands for, so it can only be converted back.
+        given = () if name in (*CONVERSIONS, "_assert_tensor_metadata") else arguments
+        for tensor in (*_listed(traced), *(each.traced for each in given if isinstance(each, Reference))):
+            if isinstance(tensor, torch.Tensor):
+                dtype_name(tensor.dtype)
         if name == "_assert_scalar":
             return self._assert(arguments[0], arguments[1])
         if name == "as_strided" and op.namespace == "aten":

@@ -39,7 +39,7 @@ from buildtool.compiler.frontend.translation.builder import (
     view,
 )
 from buildtool.compiler.frontend.translation.control_flow import CONTROL_FLOW, python_loop, repeat
-from buildtool.compiler.frontend.translation.dispatch import Dispatcher
+from buildtool.compiler.frontend.translation.dispatch import Dispatcher, dtype_name
 from buildtool.compiler.frontend.translation.gradients import Tape
 from buildtool.compiler.frontend.translation.normalise import calls, is_symbolic_scalar, normalise, wrapped_call
 from buildtool.compiler.frontend.translation.origins import origin_of
@@ -256,8 +256,9 @@ class _Translator:
     def _outputs(self, returned: Sequence[Reference]) -> tuple[Result, ...]:
         names, outputs = iter(self._entry.outputs), []
         values = [reference.read() for reference in returned]
-        for spec, value in zip(self._program.graph_signature.output_specs, values, strict=True):
+        for spec, value, reference in zip(self._program.graph_signature.output_specs, values, returned, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
+                dtype_name(reference.traced.dtype)
                 require_bounded(value.shape)
                 outputs.append(Result(next(names), value.dtype, value.formula))
             else:

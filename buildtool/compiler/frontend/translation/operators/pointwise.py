@@ -313,7 +313,10 @@ def masked_fill(b: Builder, x: Tensor, mask: Tensor, fill: Operand) -> Tensor:
     return select(b, mask, fill, x)
 
 
-@translates("to", "_to_copy", "type_as", "prims::convert_element_type")
+CONVERSIONS = "to", "_to_copy", "type_as"
+
+
+@translates(*CONVERSIONS, "prims::convert_element_type")
 def convert(b: Builder, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x if x.dtype == b.dtype else b.result(x)
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import torch
 
 from buildtool.compiler.frontend.torch_internals import make_fake_quantisation_traceable, quantised_operator_body
 from buildtool.compiler.frontend.translation.builder import Builder, Operand, Tensor, element_as
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
 from buildtool.compiler.ir.grids import OnGrid
 from buildtool.compiler.ir.index import ZERO, Index
-from buildtool.compiler.ir.value import Value, apply, cast, const
+from buildtool.compiler.ir.value import Value, apply, cast, const, reinterpret, where
 
+FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+_EXPONENT_BITS = 0x7F800000
 _PT2E = "quantized_decomposed"
 _DECOMPOSED = (
     *("quantize_per_tensor.default", "quantize_per_tensor.tensor", "quantize_per_channel.default"),
@@ -80,6 +85,24 @@ def fake_quantise_channels(
         return _rounded(x(*i), _parameter(scales, i[axis]), whole, low, high)
 
     return b.result(element)
+
+
+def to_float8(b: Builder, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The float32 numbers that eager's conversion gives."""
+    limits = torch.finfo(dtype)
+    overflow, infinity = torch.tensor([2 * limits.max, math.inf]).to(dtype).tolist()  # these vary with torch's version
+
+    def element(*index: Index) -> Value:
+        number = cast(x(*index), "float32")
+        size = apply("abs", number)
+        step = (
+            apply("max", reinterpret(reinterpret(size, "int32") & _EXPONENT_BITS, "float32"), limits.tiny) * limits.eps
+        )
+        rounded = apply("rint", size / step) * step
+        rounded = where(apply("eq", size, math.inf), infinity, where(rounded > limits.max, overflow, rounded))
+        return apply("copysign", rounded, number)
+
+    return b.statistic(x.shape, "float32", element)
 
 
 make_fake_quantisation_traceable()
