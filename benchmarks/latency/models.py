@@ -4,7 +4,7 @@ import torch
 
 from buildtool.compiler.frontend.loading.weights import perturb
 
-TEXT = ("minilm", "distilbert", "bert", "gpt2", "llama", "t5", "deberta", "qwen3-moe")
+TEXT = ("minilm", "distilbert", "bert", "gpt2", "llama", "llama-layer", "t5", "deberta", "qwen3-moe")
 FROM_TIMM = {
     "resnet50": "resnet50",
     "vit-timm": "vit_base_patch16_224",
@@ -59,6 +59,9 @@ def _network(name):
     if name == "llama":
         sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
         return hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=30, use_cache=False, **sizes))
+    if name == "llama-layer":  # one of Llama-3-8B's
+        sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+        return hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=1, vocab_size=VOCABULARY, use_cache=False, **sizes))
     if name == "qwen3-moe":
         sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 2}
         experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}

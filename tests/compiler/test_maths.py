@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from operators.checking import Function
 from torch.nn import functional
 
 from compiler.harness import capture, compiled
@@ -36,6 +37,14 @@ def test_functions_are_good_to_a_few_units_in_the_last_place(target):
         assert (close | (mine == exact.float()) | (mine.isnan() & exact.isnan())).all(), x[~close]
     exact = x.double() * torch.special.ndtr(x.double())
     torch.testing.assert_close(gelu.double(), exact, rtol=2.0**-22, atol=1e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", TARGETS[:3])
+def test_a_cpu_s_exponential_of_doubles(target):
+    edges = torch.tensor([709.78, 709.79, -745.13, -745.14, 1e300, -1e300, *SPECIAL], dtype=torch.float64)
+    x = torch.cat([torch.linspace(-760, 720, 20_001, dtype=torch.float64), torch.randn(5000).double() / 3, edges])
+    with compiled(capture(Function(torch.exp), [x]), runnable(target)) as library:
+        torch.testing.assert_close(library(x)[0], x.exp(), rtol=2.0**-52, atol=5e-324, equal_nan=True)
 
 
 class Libm(torch.nn.Module):

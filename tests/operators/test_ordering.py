@@ -75,3 +75,19 @@ def test_many_additions_to_few_places(target):
         return x.histc(10, -2, 2), torch.zeros(7).index_add(0, at, x.round()), at.bincount(minlength=9)
 
     check(counted, [randn(70_001), randint(0, 7, 70_001)], target=target, exact=True)
+
+
+def test_long_sums_with_few_results_are_split(target):
+    def products(x, y):
+        return x @ y, torch.stack([x, -x]) @ torch.stack([y, y.flip(0)]), x[0] @ y, x @ y[:, 0]
+
+    check(products, [randint(-3, 4, 3, 16_500).float(), randint(-3, 4, 16_500, 2).float()], target=target)
+
+
+def test_a_few_queries_split_their_keys_between_threads():
+    def attend(query, key, allowed):
+        fused = torch.nn.functional.scaled_dot_product_attention
+        return fused(query, key, key, allowed), fused(query, key, key, is_causal=True)
+
+    keys = torch.arange(1500)
+    check(attend, [randn(1, 2, 3, 8), randn(1, 2, 1500, 8), torch.stack([keys > 1400, keys < 3, keys < 0])])

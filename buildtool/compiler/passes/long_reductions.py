@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from buildtool.compiler.ir.graph import Compute, Function, Node, Softmax
+from buildtool.compiler.ir.graph import Compute, Function, Linear, MatMul, Node, Softmax
 from buildtool.compiler.ir.index import Axis, as_index, ceil_divide, product
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, substitute
@@ -28,13 +28,15 @@ from buildtool.compiler.ir.value import (
 from buildtool.compiler.passes.editing import constant_nodes, edited, tidy
 
 _LONG, _MANY_ROWS, _SHORTEST_PART, _PART = 1 << 14, 1 << 12, 128, 2048
-_FEW_SOFTMAX_ROWS = 64
+_FEW_SOFTMAX_ROWS, _FEW_RESULTS = 64, 64
 
 
 def split_reductions(function: Function) -> Function:
+    constant = constant_nodes(function)
     spelled = [each for node in function.nodes if _is_long_softmax(node) for each in _as_formulas(node)]
+    spelled += [each for node in function.nodes for each in _as_sums(node, constant)]
     function = edited(function, spelled, keeps_values=True) if spelled else function
-    constant, changed = constant_nodes(function), []
+    constant, changed = constant_nodes(function) if spelled else constant, []
     for node in function.nodes:
         if not isinstance(node.operation, Compute) or node.name in constant:
             continue
@@ -79,6 +81,22 @@ def _about_own_mean(
                     count,
                 )
     return None
+
+
+def _as_sums(node: Node, constant: Set[str]) -> list[Node]:
+    """A long matmul with so few results that a GEMM would be one tile, and mostly padding."""
+    match node.operation:
+        case MatMul(left, right):
+            results = product(node.shape[-2:])
+        case Linear(left, weight, None):
+            results, right = product(node.shape), Formula(weight.axes[::-1], weight.value)
+        case _:
+            return []
+    if typical(left.shape[-1]) < _LONG or results.bounds[1] > _FEW_RESULTS or right.buffers_read <= constant:
+        return []
+    axes, along = axes_of(node.shape), Axis("r", left.shape[-1])
+    total = reduce("add", [along], left(*axes[:-1], along) * right(*axes[: len(right.axes) - 2], along, axes[-1]))
+    return [replace(node, operation=Compute(Formula(axes, cast(total, node.dtype))))]
 
 
 def _is_long_softmax(node: Node) -> bool:

@@ -14,6 +14,7 @@ from buildtool.compiler.ir.weight_formats import Dequantised
 
 _LARGEST_BODY = 900  # terms
 _SMALL = 1 << 14  # points: so little work that starting it is most of its cost
+_FAR = 16  # elements, from one store to the next
 _SIBLING_REACH = 8  # nests; moving further would keep buffers alive, unless a nest reads only weights
 
 
@@ -45,7 +46,7 @@ def merge_siblings(program: LoopProgram, any_shape: bool = False) -> None:
         if points(nest.body.axes) <= _SMALL:
             is_joined = _join_sibling(nest, reachable, any_shape)
         else:
-            is_joined = any_shape and bool(kept) and _share_input(program, nest.body, kept[-1].body)
+            is_joined = bool(kept) and _share_input(program, nest.body, kept[-1].body)
             is_joined = is_joined and _join_sibling(nest, kept[-1:], False)
         if not is_joined and not _join_reduction(program, nest, kept[-_SIBLING_REACH:]):
             kept.append(nest)
@@ -189,7 +190,12 @@ def _as_epilogue(program: LoopProgram, producer: Body, consumer: Body) -> list[S
         if not same_place and program.offset(moved) is not program.offset(made[part.buffer]):
             return None
         results[moved] = made[part.buffer].value
-    stores = (replace_terms(substitute(store, bindings), results) for store in consumer.stores)
+    stores = [replace_terms(substitute(store, bindings), results) for store in consumer.stores]
+    if _is_pointwise(producer) and points(producer.axes) > 8 * _SMALL:
+        # A kernel of its own transposes by tiles, where this one would store element by element.
+        steps = (program.offset(store).stride(producer.axes[-1]) for store in stores)
+        if any(step and typical(step) >= _FAR for step in steps):
+            return None
     # The producer may have points that make no element, as a grouped GEMM does.
     return [store.with_field("guard", store.guard & made[loads[0].buffer].guard) for store in stores]
 

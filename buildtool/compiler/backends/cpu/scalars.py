@@ -15,7 +15,8 @@ _EXACT = frozenset(("abs", "ceil", "copysign", "floor", "max", "min", "rint", "r
 # Functions of the vector headers. Scalars use them too, so that a value has the same bits wherever it is made.
 VECTOR_FUNCTIONS = _EXACT | COSTLY - {"nextafter"} | {"round_bfloat16", "round_float16"}
 _COMPOSED = {
-    "sigmoid": "1 / (1 + exp(-{0}))",
+    "exp": "bt_exp({0})",
+    "sigmoid": "1 / (1 + bt_exp(-{0}))",
     "gelu": "{0} * 0.5 * (1 + erf({0} * M_SQRT1_2))",
     "max": "{1} != {1} || {1} > {0} ? {1} : {0}",
     "min": "{1} != {1} || {1} < {0} ? {1} : {0}",

@@ -26,7 +26,8 @@ from buildtool.compiler.ir.index import (
     product,
     spell_index,
 )
-from buildtool.compiler.ir.kernel import Kernel, Store
+from buildtool.compiler.ir.kernel import Kernel, Loop, Store
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.term import Term, find, substitute
 from buildtool.compiler.ir.value import TRUE, Apply, Const, FromIndex, Load, NonNegative, Reduce, Slot, Value
 
@@ -34,6 +35,7 @@ _VECTORS = {"float32": "vfloat", "bool": "vmask", "int32": "vint"}
 _SPLATS = {"float32": "v_splat", "bool": "v_all", "int32": "v_int"}
 _LONG_SUM = 128  # additions to one float32, from which on it is carried into a double now and then
 _UNROLLED = 7
+_UNCACHED, _PREFETCH_BYTES, _PREFETCH_TURNS = 1 << 20, 2048, 8
 _QUANTISED = ("int8", "uint8", "int16")
 _LANE_REACH = 2**31 - 2**24  # lanes past the end still compute their indices
 FLOATS = ("float32", *dtypes.HALVES)  # the buffers that vectors can be gathered from
@@ -261,6 +263,7 @@ class Values(Emitter):
         step, start = offset.stride(lane), offset.split(lane)[1]
         if step is ONE and stored in (*FLOATS, "bool") and not self.lane_of(load.guard):
             read = f"v_load_{stored}({pointer}{self.address(load.buffer, start)}, {count})"
+            self._prefetch(load.buffer, start)
             return (
                 read
                 if load.guard is TRUE
@@ -274,11 +277,26 @@ class Values(Emitter):
         if step is ONE:
             return f"v_load_{stored}_where({address}, {mask})"
         (buffer,) = (each for each in self.kernel.parameters if each.name == load.buffer)
+        if stored == "float32" and (buffer.elements.constant or 0) in range(1, self.lanes + 1):
+            table = f"v_load_float32({pointer}{load.buffer}, {buffer.elements.constant})"
+            return f"(vfloat)({mask} & (vint)v_pick({table}, {table}, {self.lane_indices(offset)}))"
         is_spread = step is not None and (step.constant is None or abs(step.constant) > 2)
         if is_spread or buffer.written or not buffer.elements.symbols <= set(self.kernel.sizes):
             return f"v_gather_{stored}({address}, {self.lane_indices(varying)}, {mask})"
         ends = f"{self.index(-start)}, {self.index(buffer.elements - start)}"
         return f"v_gather_near_{stored}({address}, {self.lane_indices(varying)}, {mask}, {ends})"
+
+    def _prefetch(self, buffer: str, start: Index) -> None:
+        """For a later turn of the innermost loop, since a CPU's own prefetcher stops at the end of each page."""
+        (parameter,) = (each for each in self.kernel.parameters if each.name == buffer)
+        size, axes = dtypes.BYTES[parameter.dtype], self.scopes[-1].axes & start.free_axes
+        if not isinstance(self.kernel.body, Loop) or typical(parameter.elements) * size < _UNCACHED or len(axes) != 1:
+            return
+        (axis,) = axes
+        if step := (start.stride(axis) or ZERO).constant:
+            turns = max(_PREFETCH_BYTES // abs(step * size), _PREFETCH_TURNS)
+            if step == self.lanes or axis.extent.bounds[1] > _PREFETCH_TURNS:
+                self.line(f"bt_prefetch_after({self.address(buffer, start)}, {turns * step * size});")
 
     # ---- reductions ----
 
@@ -401,6 +419,7 @@ class Values(Emitter):
         count, is_masked = self._counts[lane] if lane else "", bool(self.lane_of(store.guard))
         if lane and (whole := self._as_vector(store, lane)):
             address, vector = self.address(store.buffer, offset.split(lane)[1]), self.vector(whole)
+            self._prefetch(store.buffer, offset.split(lane)[1])
             if store.combine == "add":
                 vector = f"v_load_{stored}({address}, {count}) + {vector}"
             statement = f"v_store_{stored}({address}, {vector}, {count});"
@@ -421,5 +440,7 @@ class Values(Emitter):
                 rest = f" else for (int lane = 0; lane < {count}; lane++) {statement}"
                 statement = f"BT_EACH_LANE(lane) {statement}"
                 statement = statement if count == "BT_LANES" else f"if ({count} == BT_LANES) {{ {statement} }}{rest}"
+            if is_masked:  # a check's guard is almost never true
+                statement = f"if (v_is_any({self.vector(store.guard)})) {{ {statement} }}"
         is_guarded = store.guard is not TRUE and not is_masked
         self.line(f"if ({self.value(store.guard)}) {{ {statement} }}" if is_guarded else statement)

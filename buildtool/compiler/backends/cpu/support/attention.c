@@ -209,7 +209,7 @@ void BT_JOIN(bt_attend_, BT_TILES)(bt_frame *frame, const bt_attention *a, const
     p.block_rows = bt_min(bt_round_up(bt_ceil_div(a->rows, cuts), TILE_ROWS), p.block_rows);
     p.row_blocks = bt_ceil_div(a->rows, p.block_rows);
     /* One tile only, so that every split that has keys fills all its rows. */
-    const int64_t room = a->page_keys && a->rows <= TILE_ROWS ? PARTIAL_FLOATS / (heads * a->rows * (p.width + 2)) : 1;
+    const int64_t room = (a->page_keys || a->keys >= 4 * SPLIT_KEYS) && a->rows <= TILE_ROWS ? PARTIAL_FLOATS / (heads * a->rows * (p.width + 2)) : 1;
     float partials[PARTIAL_FLOATS];
     p.partials = partials;
     p.splits = p.row_blocks == 1 ? bt_max(bt_min(bt_min(a->keys / SPLIT_KEYS, MOST_SPLITS), room), 1) : 1;

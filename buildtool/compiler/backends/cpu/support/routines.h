@@ -20,6 +20,9 @@ void bt_sort(bt_frame *frame, const int64_t *items, int64_t *sorted, int64_t *wo
     void bt_scan_##op##_##dtype(bt_frame *frame, const element *x, element *y, int64_t outer, int64_t length, int64_t inner);
 BT_SCANS(BT_DECLARE_SCAN)
 
+/* The positions of the marks, which are 0 or 1. Their number goes to `positions[length]`. */
+void bt_scan_marks(bt_frame *frame, const int32_t *marks, int32_t *positions, int64_t length);
+
 /* Transforms each row, whose length has no prime factor over 13. `turns` is [length, 2]: the roots of unity, in the
  * direction wanted. `spectra` is [blocks of rows, length, 2, BT_FOURIER_ROWS]. */
 enum { BT_FOURIER_ROWS = 16, BT_LONGEST_FOURIER = 4096 };

@@ -46,6 +46,21 @@ BT_INLINE float bt_from_bits(uint32_t bits) {
     return x;
 }
 
+/* Within an ulp. Unlike libm's it has no branch, so the C compiler vectorises it. */
+BT_INLINE double bt_exp(double x) {
+    const double rounder = 0x1.8p52, near = x < -750 ? -750 : x > 750 ? 750 : x;
+    const double power = near * 1.4426950408889634 + rounder - rounder;
+    const double rest = near - power * 0x1.62e42feep-1 - power * 0x1.a39ef35793c76p-33;
+    double series = 0, factorial = 6227020800;
+#pragma GCC unroll 12
+    for (int term = 13; term > 1; factorial /= term--) series = series * rest + 1 / factorial;
+    /* Two factors, since a power of two may be out of range where the result is not. */
+    const double half = power * 0.5 + rounder - rounder;
+    union { double real; uint64_t bits; } first = {half + (rounder + 1023)}, second = {power - half + (rounder + 1023)};
+    first.bits <<= 52, second.bits <<= 52;
+    return (1 + (rest + rest * rest * series)) * first.real * second.real;
+}
+
 BT_INLINE float bt_widen_bfloat16(bfloat16 x) { return bt_from_bits((uint32_t)x << 16); }
 
 BT_INLINE bfloat16 bt_narrow_bfloat16(float x) {

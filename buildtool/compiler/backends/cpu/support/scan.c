@@ -60,3 +60,10 @@ static void scan(bt_frame *frame, bt_task run, scan_job job) {
 }
 
 BT_SCANS(DEFINE_SCAN)
+
+void bt_scan_marks(bt_frame *frame, const int32_t *marks, int32_t *positions, int64_t length) {
+    int32_t count = 0;
+#pragma GCC unroll 4
+    for (int32_t at = 0; at < length; count += marks[at++]) positions[count] = at; /* with no branch to mispredict */
+    positions[length] = count;
+}

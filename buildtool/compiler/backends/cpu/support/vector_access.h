@@ -40,6 +40,9 @@ BT_INLINE vint v_int_clamp_float(vfloat x, int32_t extent) {
     return v_int_min(__builtin_convertvector(x, vint), v_int(extent - 1));
 }
 
+/* The place may lie beyond the buffer, where a pointer may not. */
+BT_INLINE void bt_prefetch_after(const void *place, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)place + bytes)); }
+
 /* ---- Contiguous lanes under a mask ---- */
 
 #if BT_LANES == 16

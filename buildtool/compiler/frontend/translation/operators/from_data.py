@@ -12,14 +12,26 @@ from buildtool.compiler.frontend.translation.builder import (
     filled,
     is_unbounded,
     replaced,
+    view,
 )
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.frontend.translation.operators.scans import counting_dtype, scanned
 from buildtool.compiler.frontend.translation.operators.views import expanded, reshaped
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.graph import Update, Write
+from buildtool.compiler.ir.graph import CallRoutine, Update, Write
 from buildtool.compiler.ir.index import ZERO, Index, IndexLike, Shape, as_index, product, unflatten
-from buildtool.compiler.ir.value import Value, apply, axes_of, cast, from_index, guarded, indirect, non_negative, where
+from buildtool.compiler.ir.value import (
+    Value,
+    apply,
+    axes_of,
+    cast,
+    from_index,
+    guarded,
+    indirect,
+    inside,
+    non_negative,
+    where,
+)
 
 # Where the model gives no bound, there is room for this many repeats of each element, and some more in all.
 _USUAL_REPEATS, _SPARE_REPEATS = 32, 4096
@@ -42,14 +54,30 @@ def _true_positions(b: Builder, x: Tensor, room: Index | None = None) -> Tensor:
     """The row-major position of each true element. With a given `room`, the places left over hold -1."""
     flat = reshaped(x, [product(x.shape)])
     marks = b.compute(flat.shape, counting_dtype(flat.shape[0]), lambda at: element_as(flat, "bool", [at]))
-    counts, (axis,) = scanned(b, "add", marks), axes_of(flat.shape)
     if ZERO in flat.shape:
         return filled([room or ZERO], "int64", -1)
-    length = b.measure(_last(counts), 0, flat.shape[0], "a count is out of range") if room is None else room
-    count = cast(counts(axis), "int64")
-    kept = apply("ne", marks(axis), 0) & (count <= from_index(length))
-    write = Write((axis,), (indirect(count - 1, length),), from_index(axis), kept, "set")
-    return b.add(Update(filled([room], "int64", -1).formula if room else None, (write,)), [length], "int64")
+    (total,), (axis,) = flat.shape, axes_of(flat.shape)
+
+    def by_scan() -> list[Tensor]:
+        counts = scanned(b, "add", marks)
+        position, is_marked = cast(from_index(axis), marks.dtype), apply("ne", marks(axis), 0)
+        write = Write((axis,), (indirect(cast(counts(axis), "int64") - 1, total),), position, is_marked, "set")
+        found = b.add(Update(None, (write,)), [total], marks.dtype)
+        return [found, b.compute((), marks.dtype, lambda: _last(counts))]
+
+    def by_routine() -> list[Tensor]:
+        both = b.add(CallRoutine("scan_marks", (marks.formula,), (total,)), [total + 1], "int32")
+        return [view(both, [total], both), view(both, (), lambda: guarded(both(total), non_negative(total - 1)))]
+
+    positions, count = b.by_device(by_routine, by_scan) if marks.dtype == "int32" else by_scan()
+    if room is None:
+        return b.compute([b.measure(count(), 0, total, "a count is out of range")], "int64", positions)
+
+    def padded(at: Index) -> Value:
+        exists = inside(at, total) & (from_index(at) < cast(count(), "int64"))
+        return where(exists, guarded(positions(at), exists), -1)
+
+    return b.compute([room], "int64", padded)
 
 
 def _coordinates(position: Value, shape: Shape) -> Sequence[Value]:

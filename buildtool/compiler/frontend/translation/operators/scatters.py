@@ -301,15 +301,20 @@ def count_each(b: Builder, x: Tensor, weights: Tensor | None = None, fewest: Ind
     length = b.capped(length, maximum(fewest, _MOST_BINS)) if is_unbounded(length) else length
     dtype = "int64" if weights is None else "float32" if weights.dtype == "float32" else "float64"
     value, is_valid = weights or (lambda _: const(1, dtype)), lambda at: number(at) >= 0
-    if typical(x.shape[0]) < _MANY:
+
+    def directly() -> list[Tensor]:
         places = Destinations(b, x.shape, lambda at: [indirect(number(at), length)], is_valid)
-        return places.write(filled([length], dtype, 0), value, "add")
-    # Additions to few bins would queue, so stretches take turns among as many copies as fit in a fixed room.
-    copies = maximum(minimum(as_index(_MANY) // maximum(length, 1), _MOST_COPIES), 1)
-    room = maximum(length, _MANY)
+        return [places.write(filled([length], dtype, 0), value, "add")]
 
-    def place(at: Index) -> list[Index]:
-        return [minimum(at // _MOST_COPIES % copies * length + indirect(number(at), length), room - 1)]
+    def in_copies() -> list[Tensor]:
+        """Atomic additions to few bins would queue, so stretches take turns among the copies that fit a fixed room."""
+        copies = maximum(minimum(as_index(_MANY) // maximum(length, 1), _MOST_COPIES), 1)
+        room = maximum(length, _MANY)
 
-    parts = Destinations(b, x.shape, place, is_valid).write(filled([room], dtype, 0), value, "add")
-    return b.statistic([length], dtype, lambda at: b.reduce("add", [copies], lambda n: parts(n * length + at)))
+        def place(at: Index) -> list[Index]:
+            return [minimum(at // _MOST_COPIES % copies * length + indirect(number(at), length), room - 1)]
+
+        parts = Destinations(b, x.shape, place, is_valid).write(filled([room], dtype, 0), value, "add")
+        return [b.statistic([length], dtype, lambda at: b.reduce("add", [copies], lambda n: parts(n * length + at)))]
+
+    return (b.by_device(directly, in_copies) if typical(x.shape[0]) >= _MANY else directly())[0]

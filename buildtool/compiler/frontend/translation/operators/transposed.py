@@ -15,7 +15,7 @@ from typing import Any
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, view
 from buildtool.compiler.frontend.translation.operators.matmuls import convolve, per_dimension
 from buildtool.compiler.frontend.translation.operators.registry import translates
-from buildtool.compiler.ir.graph import Convolution, Update, Write
+from buildtool.compiler.ir.graph import NARROWEST_GROUP, Convolution, Update, Write
 from buildtool.compiler.ir.index import Index, as_index, ceil_divide, dense_strides, flatten, product, unflatten
 from buildtool.compiler.ir.value import TRUE, Value, guarded, inside, where
 
@@ -36,9 +36,12 @@ def convolution(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *opt
     weight = _by_output(weight, groups)
     # Separate phases need no copy to interleave them, but a few outputs would leave each one's GEMM mostly padding.
     is_apart = math.prod(stride) <= _MOST_SEPARATE_PHASES and b.shape[1].bounds[1] >= _FEWEST_SEPARATE_OUTPUTS
-    if is_apart and all(map(operator.ge, window, stride)) and all(size.bounds[0] > 0 for size in b.shape[1:]):
-        return _phase_by_phase(b, x, weight, bias, stride, padding, groups)
-    return _phases_as_channels(b, x, weight, bias, stride, padding, groups)
+    is_apart = is_apart and all(map(operator.ge, window, stride)) and all(size.bounds[0] > 0 for size in b.shape[1:])
+    operands = b, x, weight, bias, stride, padding, groups
+    if is_apart and weight.shape[0].bounds[1] // groups < NARROWEST_GROUP:
+        # A CPU's vectors may run along the rows, where it would store a phase's results one by one.
+        return b.by_device(lambda: [_phases_as_channels(*operands)], lambda: [_phase_by_phase(*operands)])[0]
+    return (_phase_by_phase if is_apart else _phases_as_channels)(*operands)
 
 
 def _by_output(weight: Tensor, groups: int) -> Tensor:
