@@ -230,6 +230,7 @@ class CallKernel(Operation):
     constants: tuple[Any, ...]
     blocks: Index
     warps: int
+    needs_cache: bool  # see UserKernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ def lower_routine(context: Context, node: Node, call: CallRoutine) -> None:
 def lower_kernel(context: Context, node: Node, call: CallKernel) -> None:
     first, *others = (_dense(context, node, x, range(len(x.shape))) for x in call.tensors)
     buffers = first, context.allocate(node), *others
-    _launch(context, node, call.name, buffers, call.blocks, call.sizes, call.constants, call.warps)
+    _launch(context, node, call.name, buffers, call.blocks, call.sizes, call.constants, call.warps, call.needs_cache)
 
 
 def lower_sort(context: Context, node: Node, sort: Sort) -> None:
@@ -196,6 +196,7 @@ def _launch(
     sizes: Sequence[IndexLike],
     constants: Sequence[object],
     warps: int,
+    needs_cache: bool = False,
 ) -> None:
     """Of a function in `backends/gpu/device`, named with its module. The second buffer is the one that it writes."""
     module, name = name.split(".")
@@ -204,5 +205,6 @@ def _launch(
     call = f"{name}(block, {', '.join([*arguments, *map(repr, constants)])})"
     tensors = tuple(x if isinstance(x, Load) else _start_of(x) for x in buffers)
     grid = blocks, ONE, ONE, *map(as_index, sizes)
-    body = UserKernel(call, (_TRITON / f"{module}.py").read_text(), tensors, grid, warps, 1, (_written(tensors[1]),))
+    source = (_TRITON / f"{module}.py").read_text()
+    body = UserKernel(call, source, tensors, grid, warps, 1, needs_cache, (_written(tensors[1]),))
     context.program.nests.append(LoopNest(body, (node.origin,)))

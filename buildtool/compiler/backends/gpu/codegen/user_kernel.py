@@ -18,5 +18,6 @@ class UserKernelWriter(Writer[UserKernel]):
             "place_in_grid = block % across, block // across % down, block // across // down, across, down, deep"
         )
         values.line(body.call)
+        self.uses_pdl &= not body.needs_cache
         self.helpers = body.source
         return product(body.sizes[:3])

@@ -293,7 +293,7 @@ def jacobi(b: Builder, first: Tensor, symmetric: bool) -> list[Tensor]:
             min(max(max(tile) * tile[1] // (64 if symmetric else 128), 1), 16),
         )
         call = CallKernel(
-            f"jacobi.{'diagonalise' if symmetric else 'orthogonalise'}", (matrices,), (), constants, batch, warps
+            f"jacobi.{'diagonalise' if symmetric else 'orthogonalise'}", (matrices,), (), constants, batch, warps, False
         )
         found = b.add(call, [batch, 2 * (rows + count), count], dtype, keeps_precision=True)
         rotations = view(found, [count, count, batch], lambda i, j, z: found(z, rows + i, j))

@@ -180,7 +180,7 @@ def _in_one_kernel(
     described, form = tuple(_described(each, sign) for each in radices), (len(x), results, is_across, is_first_half)
     tensors, sizes = (twiddles, parts[0].formula, parts[-1].formula, turns), (product(rows), inner, kept)
     blocks, warps = ceil_divide(product(rows), height), height * threads // 32
-    call = CallKernel("fourier.transform", tensors, sizes, (height, described, form), blocks, warps)
+    call = CallKernel("fourier.transform", tensors, sizes, (height, described, form), blocks, warps, False)
     shape = [*rows[:-1], kept, inner] if writes_across else [*rows, kept]
     spectra = b.add(call, [results, *shape], "float32", keeps_precision=True)
     found = (view(spectra, shape, partial(spectra, part)) for part in range(results))

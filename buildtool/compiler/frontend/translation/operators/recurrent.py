@@ -161,7 +161,8 @@ def _in_registers(
 
     tensors = inputs.formula, formula_of([padded // 4, padded, 4, 4], weight), bias.formula, first, moving
     constants = (width, padded, gated.at({}) // width, int(reverse)), kind
-    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, padded // 8)
+    streams = padded == _WIDEST_IN_REGISTERS  # half of its weights
+    call = CallKernel("recurrent.run_layer", tensors, (times, batch), constants, batch, padded // 8, streams)
     found = b.add(call, [times + len(states), batch, width], "float32", keeps_precision=True)
     last = (view(found, [batch, width], partial(found, times + number)) for number in range(len(states)))
     return [view(found, [times, batch, width], found), *last]

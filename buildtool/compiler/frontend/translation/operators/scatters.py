@@ -281,7 +281,8 @@ def histogram(b: Builder, x: Tensor, bins: int = 100, low: float = 0, high: floa
     def by_tiles() -> list[Tensor]:
         found = formula_of(x.shape, lambda *i: cast(where(is_counted(*i), from_index(bin_of(*i)[0]), -1), "int32"))
         tiles, padded = ceil_divide(product(x.shape), _COUNTED_TILE), power_of_two(max(bins, 64))
-        call = CallKernel("ordering.count_bins", (found,), (product(x.shape),), (_COUNTED_TILE, padded), tiles, 8)
+        sizes, constants = (product(x.shape),), (_COUNTED_TILE, padded)
+        call = CallKernel("ordering.count_bins", (found,), sizes, constants, tiles, 8, False)
         counts = b.add(call, [tiles, padded], "int32")
         total = lambda at: b.reduce("add", [tiles], lambda tile: cast(counts(tile, at), "int64"))  # noqa: E731
         return [b.compute([bins], x.dtype, total, keeps_precision=True)]
