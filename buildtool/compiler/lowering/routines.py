@@ -40,7 +40,7 @@ def lower_routine(context: Context, node: Node, call: CallRoutine) -> None:
 
 def lower_kernel(context: Context, node: Node, call: CallKernel) -> None:
     first, *others = (_dense(context, node, x, range(len(x.shape))) for x in call.tensors)
-    buffers = first, context.allocate(node), *others
+    buffers: list[Buffer | Load] = [first, context.allocate(node), *others]
     _launch(context, node, call.name, buffers, call.blocks, call.sizes, call.constants, call.warps, call.needs_cache)
 
 

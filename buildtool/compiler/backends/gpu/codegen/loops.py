@@ -62,7 +62,7 @@ def _transposed_sides(body: Loop) -> tuple[tuple[Axis, ...], tuple[Axis, ...]] |
         inner = next((at for at, axis in enumerate(others) if offset.stride(axis) is ONE), None)
         if inner is None or typical(offset.stride(last) or ZERO) < _SECTOR or points(body.axes[inner + 1 :]) < _SECTOR:
             continue
-        downward = (others[inner],)
+        downward: tuple[Axis, ...] = (others[inner],)
         for axis in others[:inner][::-1]:
             if offset.stride(axis) is product(each.extent for each in downward):
                 downward = (axis, *downward)

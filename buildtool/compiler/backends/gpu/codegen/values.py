@@ -55,22 +55,23 @@ def index_bits(kernel: Kernel) -> int:
     return 32 if max(index.reach for index in indices) < 2**31 - _TILE_MARGIN else 64
 
 
+def _is_quantised(kernel: Kernel) -> bool:
+    return isinstance(kernel.body, Gemm) and kernel.body.arithmetic in ("int8", "fp8")
+
+
 def has_coarse_results(kernel: Kernel) -> bool:
     """Whether all that it stores has 16 bits, or is rounded for the next 8-bit GEMM."""
-    is_quantised = isinstance(kernel.body, Gemm) and kernel.body.arithmetic in ("int8", "fp8")
     names = (
         {x.buffer for x in kernel.body.tile_stores} if isinstance(kernel.body, Gemm) else kernel.body.buffers_written
     )
     written = [kernel.dtypes[name] for name in names]
-    return all(dtype in dtypes.HALVES or (is_quantised and dtypes.BYTES[dtype] == 1) for dtype in written)
+    return all(dtype in dtypes.HALVES or (_is_quantised(kernel) and dtypes.BYTES[dtype] == 1) for dtype in written)
 
 
 def rounds_to_bytes(kernel: Kernel) -> bool:
     """Whether it is an 8-bit GEMM whose results all go to the next one. Its epilogue is then the limit."""
-    operands = ("int8", "float8_e4m3fn")
     written = (parameter.dtype for parameter in kernel.parameters if parameter.written)
-    is_quantised = isinstance(kernel.body, Gemm) and kernel.dtypes[kernel.body.left.buffer] in operands
-    return is_quantised and all(dtype in operands for dtype in written)
+    return _is_quantised(kernel) and all(dtype in ("int8", "float8_e4m3fn") for dtype in written)
 
 
 def over(position: Axis, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
@@ -124,9 +125,10 @@ class Values(Emitter):
         self._weights = {parameter.name for parameter in kernel.parameters if parameter.constant}
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
-        self._float32 = _FLOAT32 | _FOR_HALVES if has_coarse_results(kernel) else _FLOAT32
+        is_coarse = has_coarse_results(kernel)
+        self._float32 = _FLOAT32 | _FOR_HALVES if is_coarse else _FLOAT32
         self._rounds_to_bytes = rounds_to_bytes(kernel)
-        self._contracts = isinstance(kernel.body, Gemm) and has_coarse_results(kernel)
+        self._contracts = isinstance(kernel.body, Gemm) and is_coarse
         self._float32 = self._float32 | {"gelu": "bt.gelu_for_bytes"} if self._rounds_to_bytes else self._float32
 
     # ---- PDL's prologue, which runs before the previous kernel ends ----

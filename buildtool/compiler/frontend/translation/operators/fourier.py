@@ -198,7 +198,7 @@ def _at_length(x: Signal, length: int) -> Signal:
 
 
 def _as_columns(x: Signal, first: int, second: int) -> Signal:
-    shape = [*x[0].shape[:-1], second, first]
+    shape = *x[0].shape[:-1], as_index(second), as_index(first)
     return tuple(view(y, shape, lambda *i, y=y: _padded(y, [*i[:-2], i[-1] * second + i[-2]])) for y in x)
 
 

@@ -40,7 +40,8 @@ def im2col(b: Builder, x: Tensor, size: Pair, dilation: Pair, padding: Pair, str
 
     def element(*index: Index) -> Value:
         channel, *taps = unflatten(index[-2], [x.shape[-3], *(side.size for side in sides)])
-        windows, source, present = unflatten(index[-1], [side.count for side in sides]), [], TRUE & TRUE
+        windows, source = unflatten(index[-1], [side.count for side in sides]), []
+        present: Value = TRUE
         for side, window, tap in zip(sides, windows, taps, strict=True):
             source.append(window * side.stride + tap * side.dilation - side.padding)
             present &= TRUE if side.padding.constant == 0 else inside(source[-1], side.length)

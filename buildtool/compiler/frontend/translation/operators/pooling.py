@@ -41,7 +41,8 @@ class Windows:
 
         def element(*steps: Index) -> Value:
             placed = [self.place(d, outputs[d], steps[d]) for d in range(count)]
-            source, counted = [position for position, _ in placed], TRUE & TRUE
+            source = [position for position, _ in placed]
+            counted: Value = TRUE
             for _, condition in placed:
                 counted = counted & condition
             position = flatten(source, dense_strides(self.x.shape[-count:]))
