@@ -1,3 +1,8 @@
+import os
+
+# Before torch is imported. Tests run side by side, where OpenMP's spinning threads would hold each other up.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
 import pytest
 from support import Project
 

@@ -37,6 +37,7 @@ def export_model(
         from buildtool.compiler.frontend.generation.references import generation_cases  # these need transformers
         from buildtool.compiler.frontend.generation.steps import Steps
 
+        progress("trying the model in steps", 0, 0)
         steps = Steps(model, request)
         entries += steps.exported(progress)
         dims += steps.dims

@@ -26,6 +26,8 @@ def _environment(for_torch: bool) -> dict[str, str]:
     if for_torch:
         # Eager always runs on the CPU, and a process that has touched CUDA cannot fork.
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        # By default OpenMP's threads spin for milliseconds. Two builds on the same cores then take 40 times as long.
+        environment.setdefault("GOMP_SPINCOUNT", "1000")
     return environment
 
 
