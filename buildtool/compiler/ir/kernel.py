@@ -418,6 +418,7 @@ class UserKernel(Body):
     sizes: Shape
     warps: int
     stages: int
+    contracts: bool  # `a * b + c` to one instruction, as Triton does by default
     needs_cache: bool  # all of L1, which a kernel that starts beside the one before it may not get
     stores: tuple[Store, ...]
     arithmetic = "float32"

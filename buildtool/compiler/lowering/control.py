@@ -50,7 +50,7 @@ def lower_triton(context: Context, node: Node, launch: Triton) -> None:
     )
     sizes = tuple(each for each in launch.arguments if isinstance(each, Index))
     stores = tuple(Store(x.buffer, x.index, result_slot(), TRUE, "set") for x in (tensors[at] for at in launch.written))
-    body = UserKernel(launch.function, launch.source, tensors, sizes, launch.warps, launch.stages, False, stores)
+    body = UserKernel(launch.function, launch.source, tensors, sizes, launch.warps, launch.stages, True, False, stores)
     context.program.nests.append(LoopNest(body, (node.origin,)))
 
 

@@ -206,5 +206,5 @@ def _launch(
     tensors = tuple(x if isinstance(x, Load) else _start_of(x) for x in buffers)
     grid = blocks, ONE, ONE, *map(as_index, sizes)
     source = (_TRITON / f"{module}.py").read_text()
-    body = UserKernel(call, source, tensors, grid, warps, 1, needs_cache, (_written(tensors[1]),))
+    body = UserKernel(call, source, tensors, grid, warps, 1, True, needs_cache, (_written(tensors[1]),))
     context.program.nests.append(LoopNest(body, (node.origin,)))

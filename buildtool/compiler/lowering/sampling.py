@@ -47,5 +47,5 @@ def add_sampling(program: LoopProgram, token_limit: int) -> None:
     arguments = ", ".join(f"tensors[{number}]" for number in range(len(tensors)))
     call = f"sample(block, {arguments}, {width}, {(limit, _SEGMENT, room, min(_TILE, room))})"
     warps = min(max(room // 256, 1), 16)
-    body = UserKernel(call, _KERNEL.read_text(), tensors, (rows, ONE, ONE), warps, 1, False, stores)
+    body = UserKernel(call, _KERNEL.read_text(), tensors, (rows, ONE, ONE), warps, 1, False, False, stores)
     program.nests.append(LoopNest(body, (origin,)))

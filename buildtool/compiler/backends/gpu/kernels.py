@@ -15,6 +15,7 @@ from buildtool.compiler.backends.gpu.codegen.signature import (
 from buildtool.compiler.backends.gpu.kinds import kind_of
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.index import ONE, ZERO
+from buildtool.compiler.ir.kernel import UserKernel
 from buildtool.compiler.toolchain.c_compiler import digest_of
 from buildtool.targets import GpuTarget
 
@@ -38,7 +39,7 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     else:
         text = module_text(name, arguments, lines, writer.helpers)
     options = tuple((key, value) for key, value in settings.items() if key in AMD_OPTIONS)
-    if kind.is_fixed:  # as Triton does by default; no other kernel recomputes its values
+    if isinstance(kernel.body, UserKernel) and kernel.body.contracts:
         options += (("enable_fp_fusion", True),)
     launch = blocks, settings["warps"], settings.get("stages", 1), writer.uses_pdl
     return Source(
