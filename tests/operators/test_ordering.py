@@ -74,7 +74,9 @@ def test_many_additions_to_few_places(target):
     def counted(x, at):
         return x.histc(10, -2, 2), torch.zeros(7).index_add(0, at, x.round()), at.bincount(minlength=9)
 
-    check(counted, [randn(70_001), randint(0, 7, 70_001)], target=target, exact=True)
+    x = randn(70_001)
+    check(counted, [x, randint(0, 7, 70_001)], target=target, exact=True)
+    check(lambda at, x: at.bincount(x), [randint(0, 90_000, 70_001), x.round()], target=target)
 
 
 def test_long_sums_with_few_results_are_split(target):

@@ -92,3 +92,8 @@ def test_large_transpositions(target, shape):
         return last, (x.mT + 1).contiguous(), x.permute(3, 1, 0, 2).contiguous(), (last * 2).flip(1).permute(0, 3, 1, 2)
 
     check(moved, [randn(*shape)], target=target, exact=True)
+
+
+def test_a_depthwise_transposed_convolution(target):
+    torch.manual_seed(0)
+    check(torch.nn.ConvTranspose2d(64, 64, 3, 2, 1, 1, groups=64), [randn(1, 64, 2, 26)], target=target)

@@ -13,7 +13,7 @@ import buildtool
 from buildtool.compiler.toolchain import environment
 from buildtool.compiler.toolchain.own_source import OwnSource
 from buildtool.cores import usable_cores
-from buildtool.tasks.engine import tools
+from buildtool.tasks.engine import tools, workers
 
 PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
 
@@ -103,3 +103,10 @@ def test_compilers_are_as_many_as_the_cgroup_allows(project, monkeypatch, groups
     for name, text in files.items():
         project.write(f"sys/fs/cgroup/{name}", f"{text}\n")
     assert usable_cores(project.folder) == cores
+
+
+def test_eager_s_threads_soon_stop_spinning_unless_the_user_says_otherwise(monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT")
+    assert workers._environment(for_torch=True)["GOMP_SPINCOUNT"] == "1000"
+    monkeypatch.setenv("GOMP_SPINCOUNT", "7")
+    assert workers._environment(for_torch=True)["GOMP_SPINCOUNT"] == "7"
