@@ -157,8 +157,10 @@ static void attend_block(const plan *p, int64_t number, void *scratch) {
         if (a->page_keys) {
             pack_pages(p, &w, batch, head_number, key, count, all_end);
         } else {
-            pack_keys(head.key + key * head.key_bytes, head.key_bytes, count, a->depth / PER_WORD, w.keys, 0);
-            pack_values(head.value + key * head.value_bytes, head.value_bytes, count, a->columns, p->block_keys, w.values, 0);
+            const int64_t ahead = p->splits > 1 ? 2 * BT_PANEL : 0; /* keys: so few queries are bound by memory */
+            pack_keys(head.key + key * head.key_bytes, head.key_bytes, count, a->depth / PER_WORD, w.keys, ahead * head.key_bytes);
+            pack_values(head.value + key * head.value_bytes, head.value_bytes, count, a->columns, p->block_keys, w.values,
+                        ahead * head.value_bytes);
         }
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
             const int64_t tile_rows = bt_min(TILE_ROWS, rows - row);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from buildtool.compiler.frontend.translation.builder import (
 )
 from buildtool.compiler.frontend.translation.operators.registry import translates
 from buildtool.compiler.ir import dtypes
+from buildtool.compiler.ir.graph import Compute
 from buildtool.compiler.ir.index import Index, IndexLike, ceil_divide, maximum, minimum
 from buildtool.compiler.ir.value import (
     TRUE,
@@ -202,6 +203,8 @@ def _in_fixed_point(
     if scale.new is scale.old:
         return x
     taps = taps_of(reach, b, scale)
+    # As a table, since each row would otherwise work these out again in float64.
+    taps = replace(taps, first=b.add(Compute(formula_of([scale.new], taps.first)), [scale.new], "int64"))
     largest = b.statistic((), "float64", lambda: b.reduce("max", taps.weights.shape, taps.weights))
 
     def fits(bit: Index) -> Value:
