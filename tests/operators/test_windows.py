@@ -97,3 +97,11 @@ def test_large_transpositions(target, shape):
 def test_a_depthwise_transposed_convolution(target):
     torch.manual_seed(0)
     check(torch.nn.ConvTranspose2d(64, 64, 3, 2, 1, 1, groups=64), [randn(1, 64, 2, 26)], target=target)
+
+
+def test_a_cpu_transposes_a_large_convolution_by_tiles(tmp_path):
+    torch.manual_seed(0)
+    layer = torch.nn.Sequential(torch.nn.Conv2d(20, 40, 1))
+    library = compile_module(layer, tmp_path, {"input": ("float32", [1, 20, 60, 61])})
+    library.assert_matches_eager()
+    assert [type(each.kernel.body).__name__ for each in library.program.entries[0].launches] == ["Loop", "Gemm", "Loop"]

@@ -27,6 +27,8 @@ def attach_epilogues(program: LoopProgram, to_rows: bool = False) -> None:
         moved = _as_further_passes if to_rows and row_depths(nest.body) else _as_epilogue
         is_free = at >= 0 and not nest.step and _may_pass(nest, kept[at + 1 :])
         stores = moved(program, kept[at].body, nest.body) if is_free else None
+        if stores and _transposes(program, kept[at].body, stores, gemms_can=to_rows):
+            stores = None
         stores = stores or (_as_run_sums(program, kept[at].body, nest.body) if is_free and to_rows else None)
         is_safe = stores is not None and all(_stays_clear(kept[at].body, store) for store in stores)
         if stores is None or not is_safe or not _absorb(kept[at], nest, _followed_by(kept[at].body, stores)):
@@ -191,13 +193,17 @@ def _as_epilogue(program: LoopProgram, producer: Body, consumer: Body) -> list[S
             return None
         results[moved] = made[part.buffer].value
     stores = [replace_terms(substitute(store, bindings), results) for store in consumer.stores]
-    if _is_pointwise(producer) and points(producer.axes) > 8 * _SMALL:
-        # A kernel of its own transposes by tiles, where this one would store element by element.
-        steps = (program.offset(store).stride(producer.axes[-1]) for store in stores)
-        if any(step and typical(step) >= _FAR for step in steps):
-            return None
     # The producer may have points that make no element, as a grouped GEMM does.
     return [store.with_field("guard", store.guard & made[loads[0].buffer].guard) for store in stores]
+
+
+def _transposes(program: LoopProgram, producer: Body, stores: Sequence[Store], gemms_can: bool) -> bool:
+    """Whether many results would be stored one by one, where a kernel of their own would move them by tiles."""
+    is_slow = _is_pointwise(producer) or (type(producer) is Gemm and not gemms_can)
+    if not is_slow or points(producer.axes) <= 8 * _SMALL:
+        return False
+    steps = (program.offset(store).stride(producer.axes[-1]) for store in stores)
+    return any(step and typical(step) >= _FAR for step in steps)
 
 
 def _as_run_sums(program: LoopProgram, producer: Body, consumer: Body) -> list[Store] | None:
