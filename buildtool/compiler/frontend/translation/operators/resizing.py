@@ -203,8 +203,6 @@ def _in_fixed_point(
     if scale.new is scale.old:
         return x
     taps = taps_of(reach, b, scale)
-    # As a table, since each row would otherwise work these out again in float64.
-    taps = replace(taps, first=b.add(Compute(formula_of([scale.new], taps.first)), [scale.new], "int64"))
     largest = b.statistic((), "float64", lambda: b.reduce("max", taps.weights.shape, taps.weights))
 
     def fits(bit: Index) -> Value:
@@ -217,7 +215,7 @@ def _in_fixed_point(
     bits = b.compute((), "int32", lambda: b.reduce("add", [22], fits))
     weights = b.compute(taps.weights.shape, "int32", whole)
 
-    def element(*index: Index) -> Value:
+    def element(taps: _Taps, *index: Index) -> Value:
         def term(tap: Index) -> Value:
             return cast(taps.source(x, along, index, tap), "int32") * weights(index[along], tap)
 
@@ -226,7 +224,14 @@ def _in_fixed_point(
         is_idle = inside(scale.new - scale.old, 1)
         return where(is_idle, guarded(x(*index), is_idle), rounded)
 
-    return b.compute(replaced(x.shape, along, scale.new), "uint8", element)
+    def resized(taps: _Taps) -> list[Tensor]:
+        return [b.compute(replaced(x.shape, along, scale.new), "uint8", partial(element, taps))]
+
+    def from_table() -> list[Tensor]:
+        """A CPU would otherwise work out each first position again for each row, in scalar float64."""
+        return resized(replace(taps, first=b.add(Compute(formula_of([scale.new], taps.first)), [scale.new], "int64")))
+
+    return b.by_device(from_table, partial(resized, taps))[0]
 
 
 _SMOOTH_LINEAR, _SMOOTH_CUBIC = partial(_antialiased, 1), partial(_antialiased, 2)
