@@ -192,7 +192,7 @@ def _as_epilogue(program: LoopProgram, producer: Body, consumer: Body) -> list[S
         if not same_place and program.offset(moved) is not program.offset(made[part.buffer]):
             return None
         results[moved] = made[part.buffer].value
-    stores = [replace_terms(substitute(store, bindings), results) for store in consumer.stores]
+    stores = (replace_terms(substitute(store, bindings), results) for store in consumer.stores)
     # The producer may have points that make no element, as a grouped GEMM does.
     return [store.with_field("guard", store.guard & made[loads[0].buffer].guard) for store in stores]
 

@@ -45,6 +45,7 @@ class Values(Emitter):
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         super().__init__()
         self.kernel, self.lanes = kernel, lanes
+        self._parameters = {each.name: each for each in kernel.parameters}
         self.slot_address = ""  # of the current lane 0, in a block of results
         self._counts: dict[Axis, str] = {}  # for each lane axis, how many of its lanes are in use
         self._siblings: list[Reduce] = []  # those of the stores at hand
@@ -276,7 +277,7 @@ class Values(Emitter):
         address, start = pointer + self.address(load.buffer, offset - varying), offset - varying
         if step is ONE:
             return f"v_load_{stored}_where({address}, {mask})"
-        (buffer,) = (each for each in self.kernel.parameters if each.name == load.buffer)
+        buffer = self._parameters[load.buffer]
         if stored == "float32" and (buffer.elements.constant or 0) in range(1, self.lanes + 1):
             table = f"v_load_float32({pointer}{load.buffer}, {buffer.elements.constant})"
             return f"(vfloat)({mask} & (vint)v_pick({table}, {table}, {self.lane_indices(offset)}))"
@@ -288,7 +289,7 @@ class Values(Emitter):
 
     def _prefetch(self, buffer: str, start: Index) -> None:
         """For a later turn of the innermost loop, since a CPU's own prefetcher stops at the end of each page."""
-        (parameter,) = (each for each in self.kernel.parameters if each.name == buffer)
+        parameter = self._parameters[buffer]
         size, axes = dtypes.BYTES[parameter.dtype], self.scopes[-1].axes & start.free_axes
         if not isinstance(self.kernel.body, Loop) or typical(parameter.elements) * size < _UNCACHED or len(axes) != 1:
             return

@@ -14,6 +14,7 @@ from buildtool.compiler.frontend.torch_internals import pytree, schema_of
 from buildtool.compiler.frontend.translation import builder
 from buildtool.compiler.frontend.translation.builder import Builder, Unsupported
 from buildtool.compiler.frontend.translation.complex_numbers import paired
+from buildtool.compiler.frontend.translation.operators.pointwise import CONVERSIONS
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
 from buildtool.compiler.frontend.translation.operators.views import expanded
 
@@ -67,7 +68,7 @@ def rule_for(op: Any, traced: Any) -> Callable[..., Any] | None:
         return partial(_linear, op, _LINEAR[name].split(), dtype)
     if name in _BILINEAR:
         return partial(_bilinear, op, dtype)
-    if name in ("to", "_to_copy", "type_as", "convert_element_type"):
+    if name in (*CONVERSIONS, "convert_element_type"):
         return partial(_converted, first.dtype)
     if name in ("ones", "ones_like", "new_ones", "eye"):
         return lambda *given, **named: _complex(op(*pytree.tree_map(_real, given), **named | {"dtype": dtype}), 0)
