@@ -26,6 +26,7 @@ OPTIONAL_PASSES = (
     "attach_epilogues",
     "merge_rows",
     "merge_siblings",
+    "hoist_outputs",
     "skip_hidden_keys",
     "pad_strides",
 )

@@ -5,6 +5,7 @@ buffer that is released too early gives a wrong result. Layouts are ignored.
 """
 
 import ast
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -157,12 +158,12 @@ def simulated(path, name, device):
     library["as_left"] = lambda x, right: device.narrow(x, right.dtype)
     library["buffers"] = lambda matrix, count: allocate(matrix.dtype, [count, *map(int, matrix.block_shape)], None)
     kernel = without_imports(path, {"tl": Language(), "ws": SimpleNamespace(**library), "bt": device})[name]
-    return Launcher(kernel)
+    return Launcher(kernel, "warp_specialize" not in Path(path).read_text())
 
 
 class Launcher:
-    def __init__(self, kernel):
-        self.kernel = kernel
+    def __init__(self, kernel, is_one_job):
+        self.kernel, self.is_one_job = kernel, is_one_job
 
     def __getitem__(self, grid):
         from triton.runtime import interpreter
@@ -172,6 +173,8 @@ class Launcher:
             interpreter.interpreter_builder.set_grid_dim(*grid, 1, 1)
             for block in range(*grid):
                 interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
-                self.kernel(*arguments)
+                JOB.unfinished = []
+                with TURN if self.is_one_job else contextlib.nullcontext():
+                    self.kernel(*arguments)
 
         return launch

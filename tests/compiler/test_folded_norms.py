@@ -1,5 +1,6 @@
 """Layer norms that a GPU folds into the GEMMs around them."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -77,7 +78,7 @@ def test_the_tuners_reference_knows_the_sums_of_runs():
     graph, _ = capture(Block(), [torch.randn(2, 5, 40)])
     program = driver.lower(graph, LowerOptions(TARGETS["sm_90"], Precision("bf16"))).main
     kernel = next(each for each in program.kernel_names if isinstance(each.body, Gemm))
-    arrays, body = make_arrays(kernel, {}), kernel.body
+    arrays, body = {name: np.asarray(x) for name, x in make_arrays(kernel, {}).items()}, kernel.body
     left, right = (widened(arrays[each.buffer], "bfloat16").reshape(-1, 40) for each in body.operands)
     (bias,) = body.tile_stores[0].value.buffers_read
     result = left @ right.T + arrays[bias]

@@ -92,7 +92,7 @@ def test_the_tuners_weights_keep_a_long_sum_in_range():
 
     (kernel,) = lowered(capture(Gated(8192, 64).half(), [torch.randn(1, 8192).half()]), "fp16").kernel_names
     arrays = make_arrays(kernel, {})
-    x, weight, bias, _ = (arrays[each.name].astype(np.float32) for each in kernel.parameters)
+    x, weight, bias, _ = (np.asarray(arrays[each.name]).astype(np.float32) for each in kernel.parameters)
     written = np.exp(weight.reshape(64, -1) @ x + bias).astype(np.float16)
     assert Reference(kernel, {}, arrays).disagreement({"out0": written}) is None
 

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-
+from buildtool.compiler.backends.repeated import Elements, Repeated
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Configuration, Program, RowBuckets, Tuning
 from buildtool.compiler.toolchain.c_compiler import Unit
@@ -37,9 +36,9 @@ class DeviceCode:
 class Bench(Protocol):
     """Runs candidates on this machine, in a process that can be thrown away."""
 
-    def load(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray]) -> None: ...
+    def load(self, kernel: Kernel, sizes: Mapping[str, int], made_up: Mapping[str, Repeated]) -> None: ...
 
-    def run(self, runnable: Any) -> Mapping[str, np.ndarray]:
+    def run(self, runnable: Any) -> Mapping[str, Elements]:
         """What the candidate writes, starting from the loaded arrays. The next run may overwrite it."""
 
     def time(self, runnable: Any) -> float:
@@ -51,6 +50,7 @@ class Bench(Protocol):
 
 class Backend(Protocol):
     bench: str  # `module:class` of a Bench, which is given `threads`
+    compiles_each_candidate: bool
 
     def candidates(
         self, kernel: Kernel, sizes: Mapping[str, int], most: int, wide: bool = False

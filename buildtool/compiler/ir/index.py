@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-from buildtool.compiler.ir.term import Mapper, Term
+from buildtool.compiler.ir.term import Mapper, Term, substitute
 from buildtool.formats.aliases import released_name
 
 
@@ -274,6 +274,11 @@ def unflatten(position: IndexLike, shape: Sequence[Index]) -> Shape:
 
 
 @lru_cache(maxsize=1 << 16)
+def first_step(offset: Index, axis: Axis) -> Index:
+    """Also where the axis is several dimensions in one, and so has no stride."""
+    return offset.stride(axis) or substitute(offset, {axis: ONE}) - substitute(offset, {axis: ZERO})
+
+
 def floor_divide(top: Index, bottom: Index) -> Index:
     if bottom is ONE:
         return top

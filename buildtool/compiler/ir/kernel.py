@@ -13,6 +13,7 @@ from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, Shape, Symbol, m
 from buildtool.compiler.ir.term import T, Term, find, rewrite
 from buildtool.compiler.ir.value import (
     PAIR_SLOTS,
+    STATISTICS_SLOTS,
     Apply,
     Const,
     Load,
@@ -228,7 +229,7 @@ class Attention(Body):
 
     `query` and `key` are contiguous along `depth`, and `value` along `column`. Each has one stride along its sequence.
     `score` reads the Slot `product`, the dot product of a query and a key. From `keys_end` on, which grows with `row`,
-    a row's scores are minus infinity.
+    a row's scores are minus infinity. On a GPU it can also store each row's STATISTICS_SLOTS, for the backward pass.
     """
 
     batch: Axis
@@ -260,6 +261,14 @@ class Attention(Body):
         return ((self.score, (self.batch, self.head, self.row, self.key_axis)),)
 
     @property
+    def row_stores(self) -> tuple[Store, ...]:
+        return tuple(x for x in self.stores if isinstance(x.value, Slot) and x.value.name in STATISTICS_SLOTS)
+
+    @property
+    def tile_stores(self) -> tuple[Store, ...]:
+        return tuple(store for store in self.stores if store not in self.row_stores)
+
+    @property
     def operand_layouts(self) -> tuple[OperandLayout, ...]:
         strided, contiguous = (self.row, self.key_axis, self.key_axis), (self.depth, self.depth, self.column)
         return tuple(map(OperandLayout, self.operands, strided, contiguous))
@@ -270,12 +279,14 @@ class Attention(Body):
         weight, is_masked = apply("exp", self.score - largest), apply("eq", largest, -math.inf)
         denominator = Reduce("add", (self.key_axis,), weight)
         result = Reduce("add", (self.key_axis,), weight * self.value) / denominator
+        statistics = largest, where(is_masked, 0, denominator)
         results = {
             "plain": result,
             "zeros": where(is_masked, 0, result),
-            "statistics": where(inside(self.column, 1), largest, where(is_masked, 0, denominator)),
+            "statistics": where(inside(self.column, 1), *statistics),
         }
-        return {"product": Reduce("add", (self.depth,), self.query * self.key), "result": results[self.variant]}
+        kept = dict(zip(STATISTICS_SLOTS, statistics, strict=True)) if self.row_stores else {}
+        return {"product": Reduce("add", (self.depth,), self.query * self.key), "result": results[self.variant], **kept}
 
     @property
     def flops(self) -> Index:

@@ -96,8 +96,10 @@ CHEAP = frozenset(
 
 Number = bool | int | float
 ReduceOp = Literal["add", "mul", "max", "min"]
-# A kernel's result before its epilogue; attention's dot product of a query and a key; and its backward pass's two.
-SlotName = Literal["result", "product", "product0", "product1"]
+# A kernel's result before its epilogue; attention's dot product of a query and a key; its backward pass's two; and
+# the softmax's largest score and denominator.
+SlotName = Literal["result", "product", "product0", "product1", "largest", "total"]
+STATISTICS_SLOTS: tuple[SlotName, ...] = ("largest", "total")
 PAIR_SLOTS: tuple[SlotName, ...] = ("product0", "product1")
 
 

@@ -10,10 +10,14 @@ from buildtool.compiler.ir.value import Load
 
 
 def describe_work(kernel: Kernel) -> dict[str, str]:
-    return {"arithmetic": kernel.body.arithmetic, "operations": repr(kernel.body.flops), "bytes": repr(_bytes(kernel))}
+    return {
+        "arithmetic": kernel.body.arithmetic,
+        "operations": repr(kernel.body.flops),
+        "bytes": repr(bytes_moved(kernel)),
+    }
 
 
-def _bytes(kernel: Kernel) -> Index:
+def bytes_moved(kernel: Kernel) -> Index:
     """Each buffer once, or as much of it as the kernel can reach: a lookup reads little of its table."""
     accesses = [part for part in walk(kernel.body) if isinstance(part, Load | Store)]
     sizes = []

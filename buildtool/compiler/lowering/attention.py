@@ -7,14 +7,28 @@ from dataclasses import replace
 from typing import Any
 
 from buildtool.compiler.ir.graph import Attend, AttendBackward, MatMul, Node, SafeSoftmax, Softmax
-from buildtool.compiler.ir.index import ONE, Axis, Shape, product, unflatten
+from buildtool.compiler.ir.index import ONE, Axis, Indirect, Shape, as_index, product, unflatten
 from buildtool.compiler.ir.kernel import Attention, AttentionBackward, Store, result_slot
-from buildtool.compiler.ir.value import PAIR_SLOTS, TRUE, Formula, Slot, cast, replace_terms
+from buildtool.compiler.ir.ranges import points
+from buildtool.compiler.ir.term import Term, find
+from buildtool.compiler.ir.value import (
+    PAIR_SLOTS,
+    STATISTICS_SLOTS,
+    TRUE,
+    Formula,
+    Load,
+    Slot,
+    axes_of,
+    cast,
+    replace_terms,
+)
 from buildtool.compiler.lowering.context import Context
 from buildtool.compiler.lowering.loops import lower_softmax
 from buildtool.compiler.lowering.matmul import choose_operands, lower_matmul
 from buildtool.compiler.lowering.rules import FP32_OPERANDS
 from buildtool.compiler.precision import DTYPES
+
+_SHARED = 4  # reads of each element that repay a copy
 
 
 def lower_attention(context: Context, node: Node, attend: Attend) -> None:
@@ -28,16 +42,38 @@ def lower_attention(context: Context, node: Node, attend: Attend) -> None:
         return
     query, key, value = (context.operand(x, dtype, even=[2]) for x in (attend.query, attend.key, attend.value))
     slot = Slot("product", (batch, head, row, key_axis))
-    score = replace_terms(attend.score(batch, head, row, key_axis), {Slot("product", ()): slot})
+    score = replace_terms(_along_keys(context, attend.score)(*axes[:3], key_axis), {Slot("product", ()): slot})
+    scores = query(batch, head, row, depth), key(batch, head, key_axis, depth), score
     # Heads go inside rows, which is how the projection that follows reads them.
-    context.allocate(node, [0, 2, 1, 3])
-    result = result_slot(batch, head, row, column)
-    store = Store(node.name, tuple(axis.index for axis in axes[:4]), cast(result, node.dtype), TRUE, "set")
-    loads = query(batch, head, row, depth), key(batch, head, key_axis, depth), value(batch, head, key_axis, column)
+    context.allocate(node, None if attend.variant == "statistics" else [0, 2, 1, 3])
+    place = batch.index, head.index, row.index
+    if attend.variant == "statistics" and (forward := context.attentions.pop(scores, None)):
+        slots = enumerate(Slot(name, axes[:3]) for name in STATISTICS_SLOTS)
+        kept = (Store(node.name, (*place, as_index(at)), slot, TRUE, "set") for at, slot in slots)
+        forward.body = forward.body.with_stores((*forward.body.stores, *kept))
+        return
+    store = Store(node.name, (*place, column.index), cast(result_slot(*axes[:4]), node.dtype), TRUE, "set")
+    loads = *scores[:2], value(batch, head, key_axis, column)
     context.anchor(
         node,
         Attention(*axes, *loads, score, key_axis.extent, attend.variant, operands.arithmetic, (store,)),  # type: ignore[call-arg, arg-type]
     )
+    if context.rules.keeps_statistics and attend.variant != "statistics":
+        context.attentions[scores] = context.program.nests[-1]
+
+
+def _along_keys(context: Context, score: Formula) -> Formula:
+    """A bias that the batch or the heads share is copied, if its keys are not neighbours, as a table's are not."""
+    *_, row, key = score.axes
+    copies: dict[Term, Term] = {}
+    for bias in find(Load, score):
+        offset, own = context.program.offset(bias), tuple(axis for axis in score.axes if axis in bias.free_axes)
+        is_plain = bias.guard is TRUE and not find(Indirect, bias) and bias.free_axes == set(own) >= {row, key}
+        if is_plain and offset.stride(key) not in (ONE, None) and _SHARED * points(own) <= points(score.axes):
+            axes, dtype = axes_of([axis.extent for axis in own]), context.program.buffers[bias.buffer].dtype
+            copy = Formula(axes, Formula(own, bias)(*axes))
+            copies[bias] = context.stage(copy, dtype, range(len(own)))(*own)
+    return Formula(score.axes, replace_terms(score.value, copies))
 
 
 def _lower_unfused(context: Context, node: Node, attend: Attend) -> None:
@@ -82,7 +118,7 @@ def lower_attention_backward(context: Context, node: Node, backward: AttendBackw
         for (left, right), depth in zip(backward.pairs, depths, strict=True)
     )
     slots = {Slot(name, ()): Slot(name, (group, fold, row, key_axis)) for name in PAIR_SLOTS}
-    weight = replace_terms(backward.weight(*head, row, key_axis), slots)
+    weight = replace_terms(_along_keys(context, backward.weight)(*head, row, key_axis), slots)
     value = operand(backward.value, key_axis, column) if backward.value else None
     context.allocate(node, [0, 2, 1, 3] if value else None)
     result = cast(result_slot(group, row, column), node.dtype)

@@ -31,6 +31,7 @@ class Context:
     whole_rows: dict[Formula, Dequantise] = field(default_factory=dict)  # packed weights that suit a GEMM
     decoded: dict[Value, Value] = field(default_factory=dict)  # values on a grid, as read from their stored steps
     moments: dict[str, tuple[Formula, Formula]] = field(default_factory=dict)  # by row, from partial sums
+    attentions: dict[tuple[Value, ...], LoopNest] = field(default_factory=dict)  # by their query, key and score
     _staged: dict[tuple[Formula, str, tuple[int, ...]], Formula] = field(default_factory=dict)
     _copies: int = 0
 
@@ -50,8 +51,10 @@ class Context:
     def region(self) -> Iterator[None]:
         """Copies made in a branch or a loop are of no use after it."""
         before = dict(self._staged), dict(self.decoded)
+        self.attentions.clear()
         yield
         self._staged, self.decoded = before
+        self.attentions.clear()
 
     def watches(self, function: Function) -> tuple[Result, ...]:
         """The function's, and the same again for the copies and outputs that fusion may leave in their place."""

@@ -24,12 +24,15 @@ from buildtool.compiler.ir.index import (
 from buildtool.compiler.ir.kernel import Routine, Store, UserKernel, result_slot
 from buildtool.compiler.ir.loop_program import LoopNest, contents
 from buildtool.compiler.ir.program import Buffer
+from buildtool.compiler.ir.ranges import typical
 from buildtool.compiler.ir.value import TRUE, Formula, Load, Reduce, axes_of, guarded, non_negative, reduce, where
 from buildtool.compiler.lowering.context import Context
 
 _TRITON = Path(__file__).parents[1] / "backends" / "gpu" / "device"
 _MOST_TASKS = 64  # of a CPU's sort, each with a workspace
-_BLOCK, _SORTED_TILE, _SCANNED_TILE = 1024, 2048, 4096  # elements: the fewest for a block, and the most
+_BLOCK, _SCANNED_TILE = 1024, 4096  # elements: the fewest for a block, and the most
+_SORTED_TILES, _SORTING_BLOCKS = (2048, 4096), 256
+_MERGED_TILE, _SORTED_BY_WARP = 512, 512  # items
 _NEIGHBOURS = 32  # lines that a block scans together, where they lie side by side in memory
 
 
@@ -40,7 +43,7 @@ def lower_routine(context: Context, node: Node, call: CallRoutine) -> None:
 
 def lower_kernel(context: Context, node: Node, call: CallKernel) -> None:
     first, *others = (_dense(context, node, x, range(len(x.shape))) for x in call.tensors)
-    buffers: list[Buffer | Load] = [first, context.allocate(node), *others]
+    buffers = first, _start_of(context.allocate(node)), *others
     _launch(context, node, call.name, buffers, call.blocks, call.sizes, call.constants, call.warps, call.needs_cache)
 
 
@@ -60,22 +63,18 @@ def lower_sort(context: Context, node: Node, sort: Sort) -> None:
 
 
 def _merge_sort(context: Context, node: Node, items: Load, rows: Index, length: Index) -> Buffer:
-    run = tile = min(power_of_two(length.bounds[1]), _SORTED_TILE)
-    height, tiles, bits = max(_BLOCK // tile, 1), ceil_divide(length, tile), tile.bit_length() - 1
-    runs, warps = _scratch(context, node, f"runs of {run}", rows * length), height * tile // 256
-    _launch(
-        context,
-        node,
-        "ordering.sort_tiles",
-        (items, runs),
-        ceil_divide(rows, height) * tiles,
-        (rows, length),
-        (height, bits),
-        warps,
-    )
+    """Larger tiles save passes, as long as there are enough of them to fill the GPU."""
+    most = min(max(power_of_two(typical(rows * length) // _SORTING_BLOCKS), _SORTED_TILES[0]), _SORTED_TILES[1])
+    run = min(power_of_two(length.bounds[1]), most)
+    height, runs = max(_BLOCK // run, 1), _scratch(context, node, f"runs of {run}", rows * length)
+    blocks, constants = ceil_divide(rows, height) * ceil_divide(length, run), (height, run.bit_length() - 1)
+    warps = height * run // _SORTED_BY_WARP
+    _launch(context, node, "ordering.sort_tiles", (items, _start_of(runs)), blocks, (rows, length), constants, warps)
+    blocks, warps = rows * ceil_divide(length, _MERGED_TILE), _MERGED_TILE // _SORTED_BY_WARP
     while run < length.bounds[1]:
         merged = _scratch(context, node, f"runs of {2 * run}", rows * length)
-        _launch(context, node, "ordering.merge_runs", (runs, merged), rows * tiles, (length,), (run, bits), warps)
+        tensors, constants = (_start_of(runs), _start_of(merged)), (run, _MERGED_TILE.bit_length() - 1)
+        _launch(context, node, "ordering.merge_runs", tensors, blocks, (length,), constants, warps)
         runs, run = merged, 2 * run
     return runs
 
@@ -102,7 +101,7 @@ def _split(order: list[int], dimension: int) -> tuple[list[int], list[int]]:
     return order[: order.index(dimension)], order[order.index(dimension) + 1 :]
 
 
-def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer | Load, y: Buffer, sizes: Sequence[Index]) -> None:
+def _scan_by_tiles(context: Context, node: Node, op: str, x: Load, y: Buffer, sizes: Sequence[Index]) -> None:
     """Reduce, then scan: unlike a single pass with look-back, it gives the same bits each time."""
     lines, length, inner = sizes
     neighbours = min(power_of_two(inner.bounds[1]), _NEIGHBOURS)
@@ -110,13 +109,13 @@ def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer | Load, y: B
     height, tiles = max(_BLOCK // tile, neighbours), ceil_divide(length, tile)
     most_tiles = power_of_two(tiles.bounds[1])
 
-    def launch(stage: str, result: Buffer, earlier: Buffer | Load) -> None:
+    def launch(stage: str, result: Buffer, earlier: Load) -> None:
         blocks, constants = ceil_divide(lines, height) * tiles, (op, (height, tile, most_tiles), stage)
         _launch(
             context,
             node,
             "ordering.scan_tiles",
-            (x, result, earlier),
+            (x, _start_of(result), earlier),
             blocks,
             sizes,
             constants,
@@ -128,11 +127,11 @@ def _scan_by_tiles(context: Context, node: Node, op: str, x: Buffer | Load, y: B
         return
     launch("totals", totals := _scratch(context, node, f"{y.name} totals", lines * tiles), x)
     if height * most_tiles <= _BLOCK:
-        launch("both", y, totals)
+        launch("both", y, _start_of(totals))
         return
     earlier = _scratch(context, node, f"{y.name} earlier", lines * tiles)
-    _scan_by_tiles(context, node, op, totals, earlier, (lines, tiles, ONE))
-    launch("carry", y, earlier)
+    _scan_by_tiles(context, node, op, _start_of(totals), earlier, (lines, tiles, ONE))
+    launch("carry", y, _start_of(earlier))
 
 
 def _calls_c(context: Context, node: Node) -> bool:
@@ -191,7 +190,7 @@ def _launch(
     context: Context,
     node: Node,
     name: str,
-    buffers: Sequence[Buffer | Load],
+    tensors: Sequence[Load],
     blocks: Index,
     sizes: Sequence[IndexLike],
     constants: Sequence[object],
@@ -200,11 +199,11 @@ def _launch(
 ) -> None:
     """Of a function in `backends/gpu/device`, named with its module. The second buffer is the one that it writes."""
     module, name = name.split(".")
-    arguments = [f"tensors[{number}]" for number in range(len(buffers))]
+    arguments = [f"tensors[{number}]" for number in range(len(tensors))]
     arguments += [str(as_index(size).constant or f"sizes[{number}]") for number, size in enumerate(sizes, 3)]
     call = f"{name}(block, {', '.join([*arguments, *map(repr, constants)])})"
-    tensors = tuple(x if isinstance(x, Load) else _start_of(x) for x in buffers)
     grid = blocks, ONE, ONE, *map(as_index, sizes)
     source = (_TRITON / f"{module}.py").read_text()
-    body = UserKernel(call, source, tensors, grid, warps, 1, True, needs_cache, (_written(tensors[1]),))
+    stores = (_written(tensors[1]),)
+    body = UserKernel(call, source, tuple(tensors), grid, warps, 1, True, needs_cache, stores)
     context.program.nests.append(LoopNest(body, (node.origin,)))

@@ -15,7 +15,7 @@ from buildtool.targets import CpuTarget, GpuTarget, Target
 
 _AMX_STEPS = 16  # what one instruction takes of the depth, in steps of four bytes
 _DEEPEST_FOR_AMX = 30_000  # a thread's scratch must hold 32 whole rows
-_SHORTEST_SPLIT = 384
+_SHORTEST_SPLIT, _MOST_JOINED_SUMS = 384, 1 << 20
 _CACHE_WAY, _CACHE_LINE, _GPU_LOAD = 4096, 64, 16  # bytes
 
 
@@ -37,6 +37,7 @@ class Rules(ABC):
     has_costly_launches = False  # so that fusion is worth a little repeated work
     folds_norms = False  # into the GEMMs around them
     has_narrow_backward = False  # whether attention's backward pass multiplies at the layer's precision
+    keeps_statistics = False  # of attention's softmax, which the backward pass otherwise finds again
     multiplies_int8 = True
     converts_slowly = False  # between floats and integers
     packs_panels = False
@@ -110,7 +111,7 @@ class CpuRules(Rules):
 
 class GpuRules(Rules):
     launches_triton = has_costly_launches = has_narrow_backward = widens_groups = converts_slowly = True
-    reads_any_layout = folds_norms = True
+    reads_any_layout = folds_norms = keeps_statistics = True
     rows_in_group = 128  # one tile
     window_alignment = 8  # 16 bytes of a 16-bit dtype
 
@@ -140,8 +141,10 @@ class GpuRules(Rules):
         """A kernel's own split-K serves up to a few blocks for each tile."""
         tiles = typical(groups * ceil_divide(rows, 64) * ceil_divide(columns, 128))
         most = min(2 * self._target.multiprocessors // max(tiles, 1), typical(depth) // _SHORTEST_SPLIT)
-        even = (count for count in range(most, most // 2, -1) if depth.divisor % (count * 32) == 0)
-        return next(even, most) if most > 4 else 1
+        counts = sorted(range(most // 2 + 1, most + most // 3 + 1), key=lambda count: (abs(count - most), -count))
+        even = (count for step in (64, 32) for count in counts if depth.divisor % (count * step) == 0)
+        outgrows_scratch = most * typical(groups * rows * columns) > _MOST_JOINED_SUMS
+        return next(even, most) if most > 4 or (most > 1 and outgrows_scratch) else 1
 
     def sums_each_prefix(self, elements: Index, length: Index) -> bool:
         return length.bounds[1] <= 8 or (elements * length).bounds[1] <= 1 << 18

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 
 from buildtool.compiler.ir.graph import Compute, Function, Linear, MatMul, Node, Softmax
-from buildtool.compiler.ir.index import Axis, as_index, ceil_divide, product
+from buildtool.compiler.ir.index import ZERO, Axis, as_index, ceil_divide, product
 from buildtool.compiler.ir.ranges import points, typical
 from buildtool.compiler.ir.term import Term, substitute
 from buildtool.compiler.ir.value import (
@@ -35,8 +35,9 @@ def split_reductions(function: Function) -> Function:
     constant = constant_nodes(function)
     spelled = [each for node in function.nodes if _is_long_softmax(node) for each in _as_formulas(node)]
     spelled += [each for node in function.nodes for each in _as_sums(node, constant)]
-    function = edited(function, spelled, keeps_values=True) if spelled else function
-    constant, changed = constant_nodes(function) if spelled else constant, []
+    if spelled:
+        return split_reductions(edited(function, spelled, keeps_values=True))
+    changed = []
     for node in function.nodes:
         if not isinstance(node.operation, Compute) or node.name in constant:
             continue
@@ -45,42 +46,45 @@ def split_reductions(function: Function) -> Function:
             rows = [axis for axis in formula.axes if axis in reduction.free_axes]
             if points(reduction.axes) >= _LONG and points(rows) < _MANY_ROWS and not reduction.limits:
                 parts = _parts(node, f"{node.name} parts {len(totals)}", reduction, rows)
+                added, term = _of_variance(node, parts, reduction, rows) or ([parts], parts.formula)
                 along = axes_of(parts.shape[: len(parts.shape) - len(rows)], "part")
-                term = parts.formula(*along, *rows)
-                if centred := _about_own_mean(node, parts, reduction, rows):
-                    sums, parts, centre, count = centred
-                    gap = sums.formula(*along, *rows) / count - centre
-                    term = parts.formula(*along, *rows) + gap * gap * count
-                    changed.append(sums)
-                totals[reduction] = reduce(reduction.op, along, term)
-                changed.append(parts)
+                totals[reduction] = reduce(reduction.op, along, term(*along, *rows))
+                changed += added
         if totals:
             changed.append(replace(node, operation=replace_terms(node.operation, totals)))
     return tidy(edited(function, changed, keeps_values=True)) if changed else function
 
 
-def _about_own_mean(
+def _of_variance(
     node: Node, parts: Node, reduction: Reduce, rows: list[Axis]
-) -> tuple[Node, Node, Value, int] | None:
+) -> tuple[list[Node], Callable[..., Value]] | None:
     """A variance's parts need not wait for the whole mean, if each is taken about its own, as in Chan's method.
 
-    Gives the parts' sums, which the mean has too; their squares; the whole mean; and the terms in a part.
+    Gives the parts' sums, which the mean has too, and their squares; and each part's term of the whole. At 16 bits the
+    squares are about the part's first element, so that one pass makes both. That can cost 12 of float32's 24 bits.
     """
     match reduction.body, parts.operation:
         case Apply("mul", (Apply("sub", (x, centre)) as gap, again)), Compute(
             Formula(axes, Reduce("add", inner, Apply("mul", (Apply("sub", (element, _)), _))))
-        ):
+        ) if gap is again and isinstance(centre, Load) and centre.free_axes.isdisjoint(reduction.axes):
             count = product(axis.extent for axis in inner).constant
-            if gap is again and count and isinstance(centre, Load) and centre.free_axes.isdisjoint(reduction.axes):
-                sums = _parts(node, f"{parts.name} sums", Reduce("add", reduction.axes, x), rows)
-                own = element - sums.formula(*axes) / count
-                return (
-                    sums,
-                    replace(parts, operation=Compute(Formula(axes, Reduce("add", inner, own * own)))),
-                    centre,
-                    count,
-                )
-    return None
+        case _:
+            return None
+    if not count:
+        return None
+    sums = _parts(node, f"{parts.name} sums", Reduce("add", reduction.axes, x), rows)
+    mean = sums.formula(*axes) / count
+    is_coarse = node.precision in ("bf16", "fp16") and node.dtype != "float64" and count <= 2 * _PART
+    origin = substitute(element, dict.fromkeys(inner, ZERO)) if is_coarse else mean
+    squares = Formula(axes, Reduce("add", inner, (element - origin) * (element - origin)))
+    found = parts.formula(*axes)
+    own = Formula(axes, apply("max", found - (mean - origin) * (mean - origin) * count, 0) if is_coarse else found)
+
+    def term(*index: Axis) -> Value:
+        distance: Value = sums.formula(*index) / count - centre
+        return own(*index) + distance * distance * count
+
+    return [sums, replace(parts, operation=Compute(squares))], term
 
 
 def _as_sums(node: Node, constant: Set[str]) -> list[Node]:

@@ -17,6 +17,7 @@ from buildtool.compiler.schedule.kernels import launch_of
 from buildtool.compiler.schedule.masks import skip_hidden_keys
 from buildtool.compiler.schedule.memory import plan_slots
 from buildtool.compiler.schedule.merging import attach_epilogues, drop_dead_stores, merge_siblings
+from buildtool.compiler.schedule.outputs import hoist_outputs
 from buildtool.compiler.schedule.padding import pad_strides
 
 PASSES: dict[str, Callable[[LoopProgram], None]] = {
@@ -26,6 +27,7 @@ PASSES: dict[str, Callable[[LoopProgram], None]] = {
     "attach_epilogues": attach_epilogues,
     "merge_rows": partial(inline_producers, into_rows=True),
     "merge_siblings": merge_siblings,
+    "hoist_outputs": hoist_outputs,
     "skip_hidden_keys": skip_hidden_keys,
 }
 # These go further, since a launch costs a GPU more than a little repeated work does.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, product, unflatten
+from buildtool.compiler.ir.index import ONE, Axis, Index, as_index, first_step, product, unflatten
 from buildtool.compiler.ir.kernel import LONGEST_HELD_ROW, RUN, Body, Gemm, Loop, Store, row_depths
 from buildtool.compiler.ir.loop_program import LoopNest, LoopProgram
 from buildtool.compiler.ir.ranges import points, typical
@@ -199,11 +199,12 @@ def _as_epilogue(program: LoopProgram, producer: Body, consumer: Body) -> list[S
 
 def _transposes(program: LoopProgram, producer: Body, stores: Sequence[Store], gemms_can: bool) -> bool:
     """Whether many results would be stored one by one, where a kernel of their own would move them by tiles."""
-    is_slow = _is_pointwise(producer) or (type(producer) is Gemm and not gemms_can)
-    if not is_slow or points(producer.axes) <= 8 * _SMALL:
+    if not (_is_pointwise(producer) or type(producer) is Gemm) or points(producer.axes) <= 8 * _SMALL:
         return False
-    steps = (program.offset(store).stride(producer.axes[-1]) for store in stores)
-    return any(step and typical(step) >= _FAR for step in steps)
+    offsets = [program.offset(store) for store in stores]
+    if type(producer) is Gemm and gemms_can:  # along either side of its tile
+        return not all(any(first_step(at, side) is ONE for side in producer.axes[1:]) for at in offsets)
+    return any((step := offset.stride(producer.axes[-1])) and typical(step) >= _FAR for offset in offsets)
 
 
 def _as_run_sums(program: LoopProgram, producer: Body, consumer: Body) -> list[Store] | None:

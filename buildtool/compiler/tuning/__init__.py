@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from buildtool.compiler.backends.interface import Backend, Variant
@@ -11,11 +12,15 @@ from buildtool.compiler.ir.kernel import Kernel
 from buildtool.compiler.ir.program import Choice, Configuration, Point, Program, RowBuckets, Tuning
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load
+from buildtool.compiler.ir.work import bytes_moved
 from buildtool.compiler.options import BuildEnvironment, TuneOptions
 from buildtool.compiler.tuning.candidates import Proposer
 from buildtool.compiler.tuning.measuring import Benchmarker
 from buildtool.compiler.tuning.trials import Trial
 from buildtool.errors import CompileError
+
+_MANY_KERNELS, _SHARED_CANDIDATES = 100, 1000
+_LAUNCH_BYTES, _FLOPS_FOR_BYTE = 4e6, 150  # about what a GPU does in the same time
 
 
 def tune(
@@ -37,6 +42,8 @@ def tune(
                 trials[key] = Trial(kernel, name, sizes, proposer.candidates(kernel, sizes), build_env.warn)
             wanted.setdefault(kernel.digest, []).append(trials[key])
     proposer.report_unused()
+    if options.measure and backend.compiles_each_candidate and not (options.search.exhaustive or options.search.own):
+        _spend_on_the_heavy(program, wanted)
 
     worthwhile = [
         trial for trial in trials.values() if options.measure and len(trial.candidates) > 1 and _can_be_timed(trial)
@@ -56,6 +63,26 @@ def tune(
         Choice(digest, tuple(best[trial] for trial in each), buckets.get(digest, ())) for digest, each in wanted.items()
     )
     return Tuning(options.points, choices, options.measure)
+
+
+def _spend_on_the_heavy(program: Program, trials: Mapping[str, list[Trial]]) -> None:
+    """In an entry of very many kernels, each keeps candidates in proportion to its share of a call's work."""
+    kept: dict[Trial, int] = {}
+    for entry in program.entries:
+        launches = Counter(launch.kernel for launch in entry.launches)
+        for at_point in zip(*(trials[kernel.digest] for kernel in launches), strict=True):
+            weights = [launches[trial.kernel] * _weight(trial) for trial in at_point]
+            for trial, weight in zip(at_point, weights, strict=True):
+                share = weight / sum(weights) if len(launches) > _MANY_KERNELS else 1
+                kept[trial] = max(kept.get(trial, 0), 1 + int(share * _SHARED_CANDIDATES))
+    for trial, count in kept.items():
+        del trial.candidates[count:]
+
+
+def _weight(trial: Trial) -> float:
+    """By the roofline model, in bytes."""
+    kernel, sizes = trial.kernel, trial.sizes
+    return _LAUNCH_BYTES + max(bytes_moved(kernel).at(sizes), kernel.body.flops.at(sizes) / _FLOPS_FOR_BYTE)
 
 
 def _row_buckets(by_kernel: list[list[Trial]], backend: Backend, benchmarker: Benchmarker) -> dict[str, RowBuckets]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from buildtool.compiler.backends.repeated import Elements
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import Atom, Axis, Binary, Index, Indirect, Symbol
 from buildtool.compiler.ir.term import Term
@@ -61,7 +62,7 @@ def widened(stored: np.ndarray, dtype: str) -> np.ndarray:
 
 
 class Evaluator:
-    def __init__(self, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray], stored: Mapping[str, str]) -> None:
+    def __init__(self, sizes: Mapping[str, int], arrays: Mapping[str, Elements], stored: Mapping[str, str]) -> None:
         self._sizes, self._arrays, self._stored = sizes, arrays, stored
 
     def evaluate(self, term: Term, known: dict[Term, Any], rank: int) -> Any:

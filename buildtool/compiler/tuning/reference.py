@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from buildtool.compiler.backends.repeated import Elements, Repeated
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, Axis, Index, product
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
@@ -21,7 +22,7 @@ _LEAST_FP8_STEP = 2**-9
 _QUANTISED = "int8", "uint8", "int16"
 
 
-def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, Repeated]:
     """Every array's length comes from the one choice of sizes that the kernel's indices will use too."""
     generator = np.random.default_rng(0)
     body, arrays, terms = kernel.body, {}, _terms_summed(kernel)
@@ -50,7 +51,7 @@ def make_arrays(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, np.ndarra
             values = generator.uniform(0.25, 0.5, pattern) * RUN
         else:
             values = generator.standard_normal(pattern) / math.sqrt(terms.get(parameter.name, ONE).at(sizes) or 1)
-        arrays[parameter.name] = np.resize(narrowed(values, parameter.dtype), count)
+        arrays[parameter.name] = Repeated(narrowed(values, parameter.dtype), count)
     return arrays
 
 
@@ -72,7 +73,7 @@ def _terms_summed(kernel: Kernel) -> dict[str, Index]:
 
 
 class Reference(Evaluator):
-    def __init__(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, Elements]) -> None:
         super().__init__(sizes, arrays, kernel.dtypes)
         self._kernel = kernel
         body, generator = kernel.body, np.random.default_rng(1)
@@ -100,7 +101,7 @@ class Reference(Evaluator):
         coarse = any(kernel.dtypes[name] in dtypes.FP8 for name in body.buffers_written)
         self._tolerance = 7e-2 if coarse else 3e-2 if rounds else 1e-3  # fp8 keeps three bits of a fraction
 
-    def disagreement(self, written: Mapping[str, np.ndarray]) -> str | None:
+    def disagreement(self, written: Mapping[str, Elements]) -> str | None:
         for name, offsets, expected in self._expected:
             found = widened(written[name][offsets], self._kernel.dtypes[name]).astype(float)
             finite = np.abs(expected[np.isfinite(expected)].astype(float))

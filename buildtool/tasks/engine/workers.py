@@ -28,6 +28,8 @@ def _environment(for_torch: bool) -> dict[str, str]:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         # By default OpenMP's threads spin for milliseconds. Two builds on the same cores then take 40 times as long.
         environment.setdefault("GOMP_SPINCOUNT", "1000")
+        # Eager maps each large tensor anew, and with small pages the faults take a fifth of its time.
+        environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     return environment
 
 

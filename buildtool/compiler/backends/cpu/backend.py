@@ -39,6 +39,7 @@ _THREAD_SCRATCH = 1 << 21
 
 class CpuBackend:
     bench = "buildtool.compiler.backends.cpu.bench:CpuBench"
+    compiles_each_candidate = False
 
     def __init__(self, target: CpuTarget, build_env: BuildEnvironment) -> None:
         self._target, self._build_env = target, build_env

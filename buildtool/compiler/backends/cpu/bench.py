@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from buildtool.compiler.backends.repeated import Repeated
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.errors import Error
 
@@ -55,7 +56,8 @@ class CpuBench:
         self._threads = threads
         self._libraries: dict[str, KernelLibrary] = {}
 
-    def load(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray]) -> None:
+    def load(self, kernel: Kernel, sizes: Mapping[str, int], made_up: Mapping[str, Repeated]) -> None:
+        arrays = {name: np.asarray(each) for name, each in made_up.items()}
         self._initial = {p.name: arrays[p.name] for p in kernel.parameters if p.written}
         self._arrays = {name: _aligned_copy(array) for name, array in arrays.items()}
         weights = [p.name for p in kernel.parameters if p.constant]

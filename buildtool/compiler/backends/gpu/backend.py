@@ -31,6 +31,7 @@ _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 class GpuBackend:
     bench = "buildtool.compiler.backends.gpu.bench:GpuBench"
+    compiles_each_candidate = True
 
     def __init__(self, target: GpuTarget, build_env: BuildEnvironment) -> None:
         self._target, self._build_env = target, build_env

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Mapping
 from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from buildtool.compiler.backends.gpu.codegen.signature import SCRATCH, SCRATCH_BYTES, Pointer, Size, Source, TensorMap
 from buildtool.compiler.backends.gpu.compiling.pool import box_columns, swizzle_code
+from buildtool.compiler.backends.repeated import Elements, Repeated
 from buildtool.compiler.ir import dtypes, serialise
 from buildtool.compiler.ir.kernel import Kernel
 from buildtool.errors import Error
@@ -66,6 +68,20 @@ class Driver:
         return name.value.decode(), version.value, gpu_multiprocessors()
 
 
+@dataclass(frozen=True)
+class _OnDevice:
+    driver: Driver
+    address: int
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        found, size = np.empty(len(places), self.dtype), self.dtype.itemsize
+        for number, place in enumerate(places.tolist()):
+            to, source = c_void_p(found.ctypes.data + number * size), c_void_p(self.address + place * size)
+            self.driver.call("cuMemcpyDtoH_v2", to, source, c_size_t(size))
+        return found
+
+
 class GpuBench:
     def __init__(self, threads: int) -> None:
         self._driver = driver = Driver()
@@ -77,34 +93,39 @@ class GpuBench:
         self._memory: list[c_void_p] = []
         self._graphs: dict[str, tuple[c_void_p, int]] = {}
 
-    def load(self, kernel: Kernel, sizes: Mapping[str, int], arrays: Mapping[str, np.ndarray]) -> None:
+    def load(self, kernel: Kernel, sizes: Mapping[str, int], made_up: Mapping[str, Repeated]) -> None:
         for memory in self._memory:
             self._driver.call("cuMemFree_v2", memory)
         for graph, _ in self._graphs.values():
             self._driver.call("cuGraphExecDestroy", graph)
         self._memory, self._graphs, self._sizes = [], {}, sizes
-        # Fresh host memory and an upload for each candidate would take longer than timing it.
-        self._written = {p.name: np.empty_like(arrays[p.name]) for p in kernel.parameters if p.written}
-        self._initial = {name: self._upload(arrays[name], 1)[0] for name in self._written}
+        self._written = {p.name: made_up[p.name] for p in kernel.parameters if p.written}
         weights = [p.name for p in kernel.parameters if p.constant]
-        copies = min(_COLD_BYTES // max(sum(arrays[name].nbytes for name in weights), 1), _MOST_LAUNCHES - 1) + 1
-        addresses = {name: self._upload(array, copies if name in weights else 1) for name, array in arrays.items()}
-        addresses[SCRATCH.name] = self._upload(np.zeros(SCRATCH_BYTES, np.uint8), 1)
+        copies = min(_COLD_BYTES // max(sum(made_up[name].nbytes for name in weights), 1), _MOST_LAUNCHES - 1) + 1
+        addresses = {name: self._upload(array, copies if name in weights else 1) for name, array in made_up.items()}
+        addresses[SCRATCH.name] = self._upload(Repeated(np.zeros(1 << 16, np.uint8), SCRATCH_BYTES), 1)
         self._sets = [{name: each[copy % len(each)] for name, each in addresses.items()} for copy in range(copies)]
 
-    def _upload(self, array: np.ndarray, copies: int) -> list[int]:
+    def _upload(self, array: Repeated, copies: int) -> list[int]:
         stride = -(-array.nbytes // 256) * 256
         self._memory.append(self._driver.make("cuMemAlloc_v2", c_size_t(max(stride * copies, 1))))
         first, *others = ((self._memory[-1].value or 0) + copy * stride for copy in range(copies))
-        self._copy("HtoD", first, array.ctypes.data, array.nbytes)
+        self._fill(first, array)
         for address in others:
             self._copy("DtoD", address, first, array.nbytes)
         return [first, *others]
 
+    def _fill(self, address: int, array: Repeated) -> None:
+        """The device doubles the pattern, since moving whole buffers would take longer than timing them."""
+        self._copy("HtoD", address, array.pattern.ctypes.data, done := array.pattern.nbytes)
+        while done < array.nbytes:
+            self._copy("DtoD", address + done, address, min(done, array.nbytes - done))
+            done *= 2
+
     def _copy(self, direction: str, to: int, source: int, count: int) -> None:
         self._driver.call(f"cuMemcpy{direction}_v2", c_void_p(to), c_void_p(source), c_size_t(count))
 
-    def run(self, runnable: Any) -> Mapping[str, np.ndarray]:
+    def run(self, runnable: Any) -> Mapping[str, Elements]:
         driver, record, source = (
             self._driver,
             json.loads(Path(runnable[0]).read_text()),
@@ -114,10 +135,8 @@ class GpuBench:
         function = driver.make("cuModuleGetFunction", module, source.name.encode())
         driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, record["shared_bytes"])
         for name, array in self._written.items():
-            self._copy("DtoD", self._sets[0][name], self._initial[name], array.nbytes)
+            self._fill(self._sets[0][name], array)
         once = self._timed(lambda: self._launch(function, source, record, self._sets[0]))
-        for name, array in self._written.items():
-            self._copy("DtoH", array.ctypes.data, self._sets[0][name], array.nbytes)
 
         # A graph of many launches is how a model runs them, and it hides the cost of launching.
         count = min(max(int(2 * _SHORTEST_TIMING / once), len(self._sets), _LEAST_LAUNCHES), _MOST_LAUNCHES)
@@ -128,7 +147,7 @@ class GpuBench:
         driver.call("cuStreamEndCapture", self._stream, byref(graph))
         self._graphs[runnable[0]] = driver.make("cuGraphInstantiateWithFlags", graph, c_uint64(0)), count
         driver.call("cuGraphDestroy", graph)
-        return self._written
+        return {name: _OnDevice(driver, self._sets[0][name], x.pattern.dtype) for name, x in self._written.items()}
 
     def time(self, runnable: Any) -> float:
         graph, count = self._graphs[runnable[0]]

@@ -12,7 +12,7 @@ from buildtool.compiler.backends.gpu.codegen.signature import (
     gluon_module_text,
     module_text,
 )
-from buildtool.compiler.backends.gpu.kinds import kind_of
+from buildtool.compiler.backends.gpu.kinds import writer_of
 from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.index import ONE, ZERO
 from buildtool.compiler.ir.kernel import UserKernel
@@ -21,10 +21,8 @@ from buildtool.targets import GpuTarget
 
 
 def kernel_source(variant: Variant, target: GpuTarget) -> Source:
-    kernel, settings, kind = variant.kernel, dict(variant.configuration), kind_of(variant.kernel.body)
-    writer = (kind.specialised if kind.specialised and settings.get("warp_specialise") else kind.writer)(
-        kernel, settings, target
-    )
+    kernel, settings = variant.kernel, dict(variant.configuration)
+    writer = writer_of(kernel, settings, target)(kernel, settings, target)
     blocks = writer.write()
     arguments = (
         *(Pointer(parameter.name, parameter.dtype, parameter.alignment) for parameter in kernel.parameters),
@@ -34,7 +32,7 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     name = f"{variant.name}_{digest_of(variant.configuration)[:6]}"
     lines = [f"# {', '.join(f'{key} {value}' for key, value in settings.items())}"]
     lines += [*writer.values.early_lines, *writer.values.scopes[0].lines]
-    if writer.partitions:
+    if writer.is_gluon:
         text = gluon_module_text(name, arguments, lines, writer.partitions)
     else:
         text = module_text(name, arguments, lines, writer.helpers)
@@ -42,9 +40,7 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     if isinstance(kernel.body, UserKernel) and kernel.body.contracts:
         options += (("enable_fp_fusion", True),)
     launch = blocks, settings["warps"], settings.get("stages", 1), writer.uses_pdl
-    return Source(
-        name, text, arguments, *launch, options, bool(writer.partitions), writer.scratch_bytes, writer.resident
-    )
+    return Source(name, text, arguments, *launch, options, writer.is_gluon, writer.scratch_bytes, writer.resident)
 
 
 def gather_source(rank: int, block: int) -> Source:

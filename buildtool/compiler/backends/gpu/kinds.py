@@ -11,9 +11,11 @@ from buildtool.compiler.backends.gpu.codegen.attention_backward import Attention
 from buildtool.compiler.backends.gpu.codegen.depthwise import DepthwiseWriter, shared_window
 from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter
 from buildtool.compiler.backends.gpu.codegen.grouped_gemm import GroupedGemmWriter
-from buildtool.compiler.backends.gpu.codegen.loops import PointwiseWriter, ReductionWriter, reduces_rows
+from buildtool.compiler.backends.gpu.codegen.loops import PointwiseWriter
 from buildtool.compiler.backends.gpu.codegen.paged_attention import PagedAttentionWriter
 from buildtool.compiler.backends.gpu.codegen.paged_decode import PagedDecodeWriter
+from buildtool.compiler.backends.gpu.codegen.preloading_gemm import PreloadingGemmWriter, preloads
+from buildtool.compiler.backends.gpu.codegen.reductions import ReductionWriter, reduces_rows
 from buildtool.compiler.backends.gpu.codegen.signature import AMD_OPTIONS
 from buildtool.compiler.backends.gpu.codegen.specialised import SpecialisedWriter
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
@@ -23,6 +25,7 @@ from buildtool.compiler.backends.gpu.codegen.weight_only import WeightOnlyGemmWr
 from buildtool.compiler.backends.gpu.codegen.writer import Writer
 from buildtool.compiler.backends.gpu.search import configurations as search
 from buildtool.compiler.backends.gpu.search.grouped_gemm import grouped_gemm
+from buildtool.compiler.backends.gpu.search.reductions import reduction
 from buildtool.compiler.backends.gpu.search.weight_only import weight_only_gemm
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir.kernel import (
@@ -52,7 +55,7 @@ class GpuKind:
 
 
 _POINTWISE = GpuKind(search.pointwise, PointwiseWriter)
-_REDUCTION = GpuKind(search.reduction, ReductionWriter)
+_REDUCTION = GpuKind(reduction, ReductionWriter)
 _DEPTHWISE = GpuKind(search.depthwise, DepthwiseWriter)
 _WEIGHT_ONLY: dict[type[Body], GpuKind] = {
     Gemm: GpuKind(weight_only_gemm, WeightOnlyGemmWriter, has_cost_model=True),
@@ -73,6 +76,13 @@ def kind_of(body: Body) -> GpuKind:
     if isinstance(body, Loop):
         return _REDUCTION if reduces_rows(body) else _DEPTHWISE if shared_window(body) else _POINTWISE
     return (_WEIGHT_ONLY if isinstance(body, Gemm) and isinstance(body.right, Dequantised) else _KINDS)[type(body)]
+
+
+def writer_of(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> type[Writer[Any]]:
+    kind = kind_of(kernel.body)
+    if kind.specialised and settings.get("warp_specialise"):
+        return kind.specialised
+    return PreloadingGemmWriter if preloads(kernel, settings, target) else kind.writer
 
 
 def candidates(

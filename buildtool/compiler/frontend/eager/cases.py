@@ -61,7 +61,8 @@ def reference_cases(
     for entry in request.entries:
         sizes = small_sizes(dims_of(entry, request.dims))
         elements = sum(math.prod(size_of(extent, sizes) for extent in tensor.shape) for tensor in entry.tensors)
-        for _ in range(min(_MOST_EXTRA_CASES, 1 + _MOST_EXTRA_ELEMENTS // max(elements, 1))):
+        affordable = _MOST_EXTRA_ELEMENTS // max(elements, 1) + (not has_state)  # a chain brings cases of its own
+        for _ in range(min(_MOST_EXTRA_CASES, affordable)):
             if _fewest_values([case for case in cases if case.entry == entry.name]) >= _VALUES_TO_POOL:
                 break
             cases.append(with_results(model, generated_case(entry, sizes, len(cases)), written, values))

@@ -20,8 +20,8 @@ from buildtool.compiler.ir.index import (
     power_of_two,
     unflatten,
 )
-from buildtool.compiler.ir.kernel import Attention, Kernel
-from buildtool.compiler.ir.term import substitute
+from buildtool.compiler.ir.kernel import Attention, Kernel, Store
+from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import (
     TRUE,
     Apply,
@@ -129,14 +129,25 @@ class AttentionWriter(Writer[Attention]):
 
     def _epilogue(self) -> None:
         values, body = self.values, self.body
-        unit = math.log(2) if _without_scale(body.score)[1] else 1.0  # of `largest`
+        unit = self._unit()
         if self.splits:
             found = f"sums, largest, total, row < {values.index(body.row.extent)}, {unit!r}"
             values.line(f"sums, largest, total, is_last = bt.reduce_split_kv({found}, {self.joining})")
         with values.block(["if is_last:"], [body.column]) if self.splits else nullcontext():
             statistics = f"tl.where(column == 0, largest * {unit!r}, total)"
             self._result(statistics if body.variant == "statistics" else f"sums * (1.0 / {self._total(unit)})")
-            values.store_all(body.stores, body.axes)
+            values.store_all(body.tile_stores, body.axes)
+            for store, value in self._statistics():
+                mask = values.mask([body.row]) or values.value(TRUE)
+                values.line(f"bt.store({values.address(store.buffer, store.index[0])}, {value}, {mask})")
+
+    def _unit(self) -> float:
+        """What turns `largest` into a natural exponent."""
+        return math.log(2) if _without_scale(self.body.score)[1] else 1.0
+
+    def _statistics(self) -> list[tuple[Store, str]]:
+        spelled = {"largest": f"largest * {self._unit()!r}", "total": "total"}
+        return [(store, spelled[slot.name]) for store in self.body.row_stores for slot in find(Slot, store)]
 
     def _total(self, unit: float) -> str:
         return "total"

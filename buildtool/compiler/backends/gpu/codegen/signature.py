@@ -129,7 +129,7 @@ def gluon_module_text(
         f"{job}(arguments, shared, block, consumer: tl.constexpr)": [f"{names} = arguments", *lines]
         for job, lines in partitions.items()
     }
-    functions[f"{name}({names})"] = [f"arguments = {names}", *body]
+    functions[f"{name}({names})"] = [*[f"arguments = {names}"] * bool(partitions), *body]
     lines = ["import triton.experimental.gluon.language as tl", "from triton.experimental import gluon", ""]
     lines += [f"from {device.__name__} import {module}" for module in ("gluon_library as ws", "triton_library as bt")]
     for header, own in functions.items():

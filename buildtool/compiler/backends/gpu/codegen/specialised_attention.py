@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from buildtool.compiler.backends.gpu.codegen.attention import AttentionWriter, Box, as_box
+from buildtool.compiler.backends.gpu.codegen.gluon import WGMMA_ROWS, Tile
 from buildtool.compiler.backends.gpu.codegen.specialised import (
     CONSUMERS,
     COOPERATIVE,
-    WGMMA_ROWS,
     SpecialisedWriter,
-    Tile,
     can_specialise,
 )
 from buildtool.compiler.ir import dtypes
@@ -125,7 +124,10 @@ class SpecialisedAttentionWriter(SpecialisedWriter[Attention], AttentionWriter):
             "total = ws.like(total, sums)",
         )
         self._result("sums * (1.0 / total)")
-        self.store_tile(Tile((body.row, body.column), ("first_row", "0"), (WGMMA_ROWS, columns)), "sums", {}, {})
+        tile = Tile((body.row, body.column), ("first_row", "0"), (WGMMA_ROWS, columns))
+        self.store_tile(tile, "sums", dict.fromkeys(body.tile_stores), {})
+        kept = [self.row_store(x.buffer, x.index[0], f"ws.like({value}, sums)") for x, value in self._statistics()]
+        self.store_rows(tile, kept)
 
     def _start_scores(self, step: str) -> None:
         zeros = f"ws.zeros({WGMMA_ROWS}, {self.width}, {self.body.key.buffer})"

@@ -6,21 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter, Part, as_tensor_map, operand_map
+from buildtool.compiler.backends.gpu.codegen.gemm import Box, GemmWriter, Part, as_tensor_map, operand_map
+from buildtool.compiler.backends.gpu.codegen.gluon import WGMMA_ROWS, Tile
 from buildtool.compiler.backends.gpu.codegen.specialised import (
     CONSUMERS,
     COOPERATIVE,
     PING_PONG,
-    WGMMA_ROWS,
     SpecialisedWriter,
-    Tile,
     can_specialise,
 )
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import ONE, Index, ceil_divide
 from buildtool.compiler.ir.kernel import Gemm, Kernel
 from buildtool.compiler.ir.term import find
-from buildtool.compiler.ir.value import Load
+from buildtool.compiler.ir.value import Load, Value
 from buildtool.targets import GpuTarget
 
 _TURNED = ".permute((1, 0))"
@@ -38,6 +37,11 @@ def copied_reads(kernel: Kernel, body: Gemm) -> list[Load]:
     return [load for load in loads if as_tensor_map(kernel, load, body.row, body.column, (0, 0))]
 
 
+def maps_operands(kernel: Kernel, body: Gemm, step: int = 0) -> bool:
+    operands = (body.left, body.row), (body.stored_right, body.column)
+    return all(operand_map(kernel, load, axis, body.depth, (0, step)) for load, axis in operands)
+
+
 def pieces_read_ahead(piece_bytes: int, pieces: int) -> int:
     return piece_bytes and min(max(_READ_AHEAD_BYTES // piece_bytes, 1), pieces)
 
@@ -53,31 +57,34 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
 
     @staticmethod
     def suits(kernel: Kernel, body: Gemm, target: GpuTarget) -> bool:
-        operands = (body.left, body.row), (body.stored_right, body.column)
         return (
             can_specialise(kernel, target)
             and body.tap.extent is ONE
             and body.depth.extent.bounds[0] > 0
             and dtypes.BYTES[kernel.dtypes[body.left.buffer]] <= 2
-            and all(operand_map(kernel, load, axis, body.depth, (0, 0)) for load, axis in operands)
+            and maps_operands(kernel, body)
         )
 
     def write(self) -> Index:
         values, body, depth = self.values, self.body, self.settings["block_depth"]
         self.tile_axis = self._divide(body)
-        self.steps = f"({values.index(ceil_divide(body.depth.extent, depth))})"
         self.is_ping_pong = self.settings["warp_specialise"] == PING_PONG
         self.sharers = 1 if self.is_ping_pong else CONSUMERS
         self.consumer_rows = rows = self.height // self.sharers
         boxes = [(body.left, body.row, rows, f"first_row + {consumer * rows}") for consumer in range(self.sharers)]
         boxes += [(body.stored_right, body.column, part.width, part.start) for part in self.parts]
-        self.boxes = [box for each in boxes if (box := self._box(*each, f"step * {depth}"))]
-        matrices, corners = ", ".join(box.matrix for box in self.boxes), ", ".join(box.corner for box in self.boxes)
+
+        def located() -> list[Box]:
+            return [box for each in boxes if (box := self._box(*each, f"step * {depth}"))]
+
+        self.boxes = located()
+        matrices = ", ".join(box.matrix for box in self.boxes)
         self.shared = {"ring": f"ws.ring([{matrices}], {self.settings['stages']}, {self.sharers})"}
         if self.is_ping_pong:
             self.shared["turns"] = f"ws.barriers({CONSUMERS}, 1)"
         self._plan_epilogue()
         with self.partition("produce"), self._each_tile(False), values.block([f"for step in range{self.steps}:"], []):
+            corners = ", ".join(box.corner for box in located())  # again, since a partition has its own names
             values.line(f"ws.fill(ring, taken + step, [{matrices}], [{corners}])")
         with self.partition("consume"):
             with self._each_tile(self.is_ping_pong):
@@ -85,6 +92,10 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
             values.line("ws.tma_store_wait()")
         self.specialise_warps()
         return self.tile_axis.extent
+
+    @property
+    def steps(self) -> str:
+        return f"({self.values.index(ceil_divide(self.body.depth.extent, self.settings['block_depth']))})"
 
     def _plan_epilogue(self) -> None:
         """The epilogue runs a subtile at a time. Each consumer fills a ring of its own with what that reads."""
@@ -156,7 +167,7 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
     def _tile_of(self, piece: Part) -> Tile:
         return Tile((self.body.row, self.body.column), ("first_row", piece.start), (self.consumer_rows, piece.width))
 
-    def _load_vectors(self, number: int) -> dict[Load, str]:
+    def _load_vectors(self, number: int) -> dict[Value, str]:
         """Loads such as a bias, which go out a piece early. Nothing else would hide their latency."""
         loads = [load for load in find(Load, *self.body.stores) if load.free_axes == {self.body.column}]
         if not loads or number == len(self.pieces):
@@ -164,7 +175,7 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
         with self.within(self._tile_of(self.pieces[number])):
             return {load: self.values.value(load) for load in loads}
 
-    def _finish_pieces(self, vectors: dict[Load, str]) -> None:
+    def _finish_pieces(self, vectors: dict[Value, str]) -> None:
         values = self.values
         for number, piece in enumerate(self.pieces):
             known, vectors, tile = vectors, self._load_vectors(number + 1), self._tile_of(piece)

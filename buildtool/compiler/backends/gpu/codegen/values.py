@@ -89,6 +89,15 @@ def is_window(reduction: Reduce) -> bool:
     )
 
 
+def independent_groups(reductions: Sequence[Reduce]) -> list[list[Reduce]]:
+    """Those that can share a loop, and so their loads. A group comes after those whose results it needs."""
+    groups: dict[tuple[tuple[Index, ...], frozenset[Reduce]], list[Reduce]] = {}
+    for each in reductions:
+        needed = frozenset(part for part in find(Reduce, each.body) if part.free_axes.isdisjoint(each.axes))
+        groups.setdefault((tuple(axis.extent for axis in each.axes), needed), []).append(each)
+    return [groups[key] for key in sorted(groups, key=lambda key: len(key[1]))]
+
+
 def factors_of(value: Value) -> list[Value]:
     is_product = isinstance(value, Apply) and value.op == "mul"
     return [factor for part in value.arguments for factor in factors_of(part)] if is_product else [value]  # type: ignore[attr-defined]
@@ -125,7 +134,7 @@ class Values(Emitter):
         self._weights = {parameter.name for parameter in kernel.parameters if parameter.constant}
         self._rows, self._most_columns = rows, most_columns
         self._widths: dict[Axis, int] = {}
-        is_coarse = has_coarse_results(kernel)
+        self._is_coarse = is_coarse = has_coarse_results(kernel)
         self._float32 = _FLOAT32 | _FOR_HALVES if is_coarse else _FLOAT32
         self._rounds_to_bytes = rounds_to_bytes(kernel)
         self._contracts = isinstance(kernel.body, Gemm) and is_coarse
@@ -162,13 +171,17 @@ class Values(Emitter):
             self.line(f"{name}_inside = {name} < {self.index(axis.extent)}")
 
     @contextmanager
-    def columns(self, extent: Index) -> Iterator[Axis]:
-        """An axis across the columns. A row that fits one block needs no loop, so its passes share their loads."""
+    def columns(self, extent: Index, splits: int = 1) -> Iterator[Axis]:
+        """An axis across the columns. A row that fits one block needs no loop, so its passes share their loads.
+
+        With `splits`, the block takes only the stretches that are its `split`'s turn.
+        """
         axis = Axis(f"column_{extent.digest[:4]}", extent)
         width = min(power_of_two(extent.bounds[1]), self._most_columns)
-        if width < extent.bounds[1]:
-            self._widths[axis] = width
-            with self.block([f"for {axis.name}_start in range(0, {self.index(extent)}, {width}):"], [axis]):
+        if width < extent.bounds[1] or splits > 1:
+            self._widths[axis], first = width, f"split * {width}" if splits > 1 else "0"
+            opening = f"for {axis.name}_start in range({first}, {self.index(extent)}, {splits * width}):"
+            with self.block([opening], [axis]):
                 self.bind_block(axis, f"{axis.name}_start", width, "[None, :]")
                 yield axis
             return
@@ -257,7 +270,7 @@ class Values(Emitter):
             across = bool(across) and len(self.scopes) == 1
             if across and self._most_columns >= BLOCK and (split := packed_product(value)):
                 return self._sum_packed(value.axes[0], *split)
-            return self._reduce(value, across)
+            return self._reduce([value], across)[0]
         return self._assign(self._expression(value))
 
     def _expression(self, value: Value) -> str:
@@ -282,6 +295,11 @@ class Values(Emitter):
 
     def _apply(self, operation: Apply) -> str:
         op, dtype = operation.op, operation.arguments[-1].dtype
+        match operation:
+            case Apply("add", (Apply("tanh" | "erf" as curve, (x,)), Const(1))) | Apply(
+                "add", (Const(1), Apply("tanh" | "erf" as curve, (x,)))
+            ) if self._is_coarse and dtype == "float32":  # as GELU is often spelled
+                return f"bt.one_plus_{curve}({self.value(x)})"
         if self._contracts and (op, dtype) == ("add", "float32") and find(Slot, operation):
             # No other kernel has these sums, so none could get other bits for them.
             for term, addend in (operation.arguments, operation.arguments[::-1]):
@@ -325,40 +343,45 @@ class Values(Emitter):
 
     # ---- reductions ----
 
-    def _reduce(self, reduction: Reduce, across: bool) -> str:
-        points, op = product(axis.extent for axis in reduction.axes), reduction.op
+    def reduce_together(self, reductions: Sequence[Reduce], across: bool, splits: int = 1) -> list[str]:
+        """Names the results of independent reductions, from one loop."""
+        names = self._reduce(reductions, across, splits)
+        self.scopes[0].names.update(zip(reductions, names, strict=True))
+        return names
+
+    def _reduce(self, reductions: Sequence[Reduce], across: bool, splits: int = 1) -> list[str]:
+        first = reductions[0]
+        points = product(axis.extent for axis in first.axes)
         width = min(power_of_two(points.bounds[1]), self._most_columns) if across else 1
-        # Booleans are counted in integers, and long sums in doubles.
-        kept = "int32" if reduction.dtype == "bool" else reduction.dtype
-        is_long = points.bounds[1] > _LONG_SUM * (width if across else _LONGER_FOR_WINDOWS) and not reduction.limits
-        kept = "float64" if (op, kept) == ("add", "float32") and is_long else kept
-        neutral = Const(int(reduction.neutral.value), kept) if kept == "int32" else Const(reduction.neutral.value, kept)
-        converted = "" if kept == reduction.dtype else f".to({triton_type(kept)})"
-        spread = width if across else max((self._widths.get(axis, 1) for axis in reduction.free_axes), default=1)
-        total = self._assign(_full(f"({self._rows}, {spread})" if self._rows else "position.shape", neutral), "total")
+        is_long = points.bounds[1] > _LONG_SUM * (width * splits if across else _LONGER_FOR_WINDOWS)
+        neutrals = [_neutral_as_kept(each, is_long and not first.limits) for each in reductions]
+        spread = width if across else max((self._widths.get(axis, 1) for axis in first.free_axes), default=1)
+        shape = f"({self._rows}, {spread})" if self._rows else "position.shape"
+        totals = [self._assign(_full(shape, neutral), "total") for neutral in neutrals]
 
         with ExitStack() as loops:
-            body, mask = reduction.body, ""
+            bodies, mask = [each.body for each in reductions], ""
             if across:
-                column = loops.enter_context(self.columns(points))
-                body = substitute(body, over(column, reduction.axes))
+                column = loops.enter_context(self.columns(points, splits))
+                bodies = [substitute(each.body, over(column, each.axes)) for each in reductions]
                 mask = self.mask([column])
-            for axis in () if across else reduction.axes:
+            for axis in () if across else first.axes:
                 loops.enter_context(
-                    self.counting(axis, 0 < (points.constant or 0) <= _UNROLLED, reduction.limits.get(axis))
+                    self.counting(axis, 0 < (points.constant or 0) <= _UNROLLED, first.limits.get(axis))
                 )
-            part = self.value(body) + converted
-            part = f"tl.where({mask}, {part}, {self.value(neutral)})" if mask else part
-            if across and width >= points.bounds[1]:
-                self.line(f"{total} = tl.broadcast_to({part}, {total}.shape)")
-            else:
-                self.line(
-                    f"{total} = {total} {_INFIX[op]} {part}"
-                    if op in _INFIX
-                    else f"{total} = {_ANY_DTYPE[op]}({total}, {part})"
-                )
-        result = f"bt.across_{op}({total})" if across else total
-        return self._assign(f"{result}.to({triton_type(reduction.dtype)})" if converted else result)
+            for reduction, body, total, neutral in zip(reductions, bodies, totals, neutrals, strict=True):
+                part, op = _converted(self.value(body), reduction.dtype, neutral.dtype), reduction.op
+                part = f"tl.where({mask}, {part}, {self.value(neutral)})" if mask else part
+                if across and width >= points.bounds[1] and splits == 1:
+                    self.line(f"{total} = tl.broadcast_to({part}, {total}.shape)")
+                elif op in _INFIX:
+                    self.line(f"{total} = {total} {_INFIX[op]} {part}")
+                else:
+                    self.line(f"{total} = {_ANY_DTYPE[op]}({total}, {part})")
+        return [
+            self._assign(_converted(f"bt.across_{each.op}({total})" if across else total, neutral.dtype, each.dtype))
+            for each, total, neutral in zip(reductions, totals, neutrals, strict=True)
+        ]
 
     def _sum_packed(self, depth: Axis, weight: Dequantised, vector: Value) -> str:
         """A GEMV over weights in small numbers, with a partial sum for each block."""
@@ -446,6 +469,18 @@ class LoopValues(Values):
     def hoisted(self, term: Term) -> Iterator[Scope]:
         with super().hoisted(term) as scope, self.early() if self.needs_only_weights(term) else nullcontext():
             yield scope
+
+
+def _neutral_as_kept(reduction: Reduce, is_long: bool) -> Const:
+    """Booleans are counted in integers, and long sums in doubles."""
+    if reduction.dtype == "bool":
+        return Const(int(reduction.neutral.value), "int32")
+    is_doubled = is_long and (reduction.op, reduction.dtype) == ("add", "float32")
+    return Const(reduction.neutral.value, "float64" if is_doubled else reduction.dtype)
+
+
+def _converted(name: str, dtype: str, to: str) -> str:
+    return name if dtype == to else f"{name}.to({triton_type(to)})"
 
 
 def _is_zero(value: Value) -> bool:

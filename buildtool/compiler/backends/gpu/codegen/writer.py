@@ -40,7 +40,7 @@ def tma_supports(matrix: TensorMap) -> bool:
 
 class Writer(Generic[B]):
     helpers = ""  # source that goes before the kernel
-    lane_layout = ""
+    is_gluon, lane_layout = False, ""
 
     def __init__(self, kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> None:
         self.kernel, self.body, self.settings, self.target = kernel, cast(B, kernel.body), settings, target

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from buildtool.compiler.backends.gpu.compiling.ptx import safe_to_assemble
+from buildtool.compiler.backends.gpu.compiling.tensor_maps import with_tensor_maps_prefetched
 from buildtool.compiler.toolchain.triton_internals import compile_kernel, rewrite_ptx_with
 
 _PARAMETER = re.compile(r"\.param\s+(?:\.align \d+ )?\.[a-z](\d+)[^,\[]*?_param_\d+(?:\[(\d+)\])?")
@@ -66,7 +67,9 @@ def _explain(error: Exception) -> str:
 
 
 def serve(parent: Connection) -> None:
-    rewrite_ptx_with(lambda ptx, capability: safe_to_assemble(ptx) if capability >= 90 else ptx)
+    rewrite_ptx_with(
+        lambda ptx, capability: with_tensor_maps_prefetched(safe_to_assemble(ptx)) if capability >= 90 else ptx
+    )
     while True:
         job = parent.recv()
         try:

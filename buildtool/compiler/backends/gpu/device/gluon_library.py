@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The Gluon functions that warp-specialised kernels call.
+"""The Gluon functions that generated kernels call.
 
 A ring is a pipeline of buffers in shared memory, each with a `full` and a `free` mbarrier. Its TMA boxes are numbered
 from the kernel's start, and a box's number gives both its stage and its barriers' phase.
@@ -57,13 +57,32 @@ def _bytes(kinds):
 
 
 @gluon.jit
-def fill(ring, number, matrices, corners):
-    full, free, rooms = ring
-    slot, phase = _place(ring, number)
-    mbarrier.wait(free.index(slot), phase ^ 1)
+def own_ring(matrix, COUNT: gl.constexpr):
+    """For a warpgroup that is its own producer, and so knows when a stage is free."""
+    full = barriers(COUNT, 1)
+    hopper.fence_async_shared()
+    return full, full, [buffers(matrix, COUNT)]
+
+
+@gluon.jit
+def await_warps():
+    _thread_barrier()
+
+
+@gluon.jit
+def start_loads(ring, number, matrices, corners):
+    full, rooms = ring[0], ring[2]
+    slot, _ = _place(ring, number)
     mbarrier.expect(full.index(slot), _bytes([matrix.block_type for matrix in matrices]))
     for at in gl.static_range(len(matrices)):
         _tma_load(matrices[at], corners[at], full.index(slot), rooms[at].index(slot))
+
+
+@gluon.jit
+def fill(ring, number, matrices, corners):
+    slot, phase = _place(ring, number)
+    mbarrier.wait(ring[1].index(slot), phase ^ 1)
+    start_loads(ring, number, matrices, corners)
 
 
 @gluon.jit

@@ -7,18 +7,35 @@ import triton.language as tl
 from buildtool.compiler.backends.gpu.device import triton_library as bt
 
 LAST = tl.constexpr(2**63 - 1)
-PROBES = tl.constexpr(256)
+PROBES = tl.constexpr(32)
+HELD_BITS = tl.constexpr(4)
+
+
+@triton.jit
+def _exchanged(x, BIT: tl.constexpr):
+    """Orders the pairs that differ in one bit of their row. Each column is a thread's registers."""
+    pairs = tl.reshape(x, (x.shape[0] >> BIT + 1, 2, 1 << BIT, x.shape[1]))
+    first, second = tl.split(tl.permute(pairs, (0, 2, 3, 1)))
+    least = tl.minimum(first, second)
+    return tl.reshape(tl.permute(tl.join(least, first ^ second ^ least), (0, 3, 1, 2)), x.shape)
 
 
 @triton.jit
 def _merged(x, BITS: tl.constexpr):
-    """Sorts each bitonic run of 2^BITS items. Splitting keeps a pair in one thread, where tl.sort would shuffle it."""
-    for bit in tl.static_range(BITS - 1, -1, -1):
-        first, second = tl.split(tl.permute(tl.reshape(x, (x.numel >> bit + 1, 2, 1 << bit)), (0, 2, 1)))
-        swaps = first > second
-        pairs = tl.join(tl.where(swaps, second, first), tl.where(swaps, first, second))
-        x = tl.reshape(tl.permute(pairs, (0, 2, 1)), x.shape)
+    """Sorts each bitonic run of 2^BITS items. They move between threads once for every HELD_BITS steps."""
+    for top in tl.static_range(BITS, 0, -HELD_BITS):
+        x = _steps(x, max(top - HELD_BITS, 0), top)
     return x
+
+
+@triton.jit
+def _steps(x, LOW: tl.constexpr, TOP: tl.constexpr):
+    HELD: tl.constexpr = 1 << HELD_BITS
+    OUTER: tl.constexpr = x.numel // HELD >> LOW
+    held = tl.reshape(tl.permute(tl.reshape(x, (OUTER, HELD, 1 << LOW)), (1, 0, 2)), (HELD, x.numel // HELD))
+    for bit in tl.static_range(TOP - LOW - 1, -1, -1):
+        held = _exchanged(held, bit)
+    return tl.reshape(tl.permute(tl.reshape(held, (HELD, OUTER, 1 << LOW)), (1, 0, 2)), x.shape)
 
 
 @triton.jit

@@ -97,7 +97,7 @@ def run_sums(x, RUN: tl.constexpr):
 
 
 @triton.jit
-def _arrives_last(counter, count):
+def arrives_last(counter, count):
     """Says that this block's stores are done. The last to do so leaves the counter at zero again."""
     tl.debug_barrier()
     is_last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
@@ -107,14 +107,19 @@ def _arrives_last(counter, count):
 
 @triton.jit
 def reduce_split_k(sums, tile, split, splits, scratch, COUNTERS: tl.constexpr, SPLITS: tl.constexpr):
+    within = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    return sum_parts(sums, within, tile, split, splits, scratch, COUNTERS, SPLITS)
+
+
+@triton.jit
+def sum_parts(sums, within, tile, split, splits, scratch, COUNTERS: tl.constexpr, SPLITS: tl.constexpr):
     """The last of a tile's blocks to arrive adds up all their sums, always in the same order."""
-    is_last = tl.full((), 1, tl.int1)
+    is_last = split >= 0  # true, in a way that Gluon takes too
     if splits > 1:
         SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
-        within = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
         places = tl.cast(scratch + COUNTERS, tl.pointer_type(sums.dtype)) + tile * SPLITS * SIZE + within
         tl.store(places + split * SIZE, sums)
-        is_last = _arrives_last(scratch + tile, SPLITS)
+        is_last = arrives_last(scratch + tile, SPLITS)
         if is_last:
             joined = tl.load(places, cache_modifier=".cg")
             for other in tl.static_range(1, SPLITS):
@@ -148,25 +153,26 @@ def reduce_split_kv(
         tl.store(places + split * SIZE, sums, real)
         tl.store(rows + split * SIZE + COLUMNS, largest, real)
         tl.store(rows + split * SIZE + COLUMNS + 1, total, real)
-        is_last = _arrives_last(scratch + tile, splits)
+        is_last = arrives_last(scratch + tile, splits)
         if is_last:
             for other in tl.static_range(SPLITS):
-                theirs = _left_by_other(rows + other * SIZE + COLUMNS, real & (other < splits), float("-inf"))
+                theirs = left_by_other(rows + other * SIZE + COLUMNS, real & (other < splits), float("-inf"))
                 largest = tl.maximum(largest, theirs)
             shift = tl.where(largest == float("-inf"), 0.0, largest)
             sums, total = tl.zeros_like(sums), tl.zeros_like(total)
             for other in tl.static_range(SPLITS):
                 exists = real & (other < splits)
-                theirs = _left_by_other(rows + other * SIZE + COLUMNS, exists, float("-inf"))
+                theirs = left_by_other(rows + other * SIZE + COLUMNS, exists, float("-inf"))
                 carried = exp2((theirs - shift) * (UNIT * LOG2_E))
-                total += _left_by_other(rows + other * SIZE + COLUMNS + 1, exists, 0.0) * carried
-                sums += _left_by_other(places + other * SIZE, exists, 0.0) * carried
+                total += left_by_other(rows + other * SIZE + COLUMNS + 1, exists, 0.0) * carried
+                sums += left_by_other(places + other * SIZE, exists, 0.0) * carried
             total = tl.where(real, total, 1.0)
     return sums, largest, total, is_last
 
 
 @triton.jit
-def _left_by_other(places, exists, absent):
+def left_by_other(places, exists, absent):
+    places, exists = tl.broadcast(places, exists)
     return tl.load(places, exists, absent, cache_modifier=".cg")
 
 
@@ -327,6 +333,17 @@ def erf_for_halves(x):
     """Near zero, the tail would leave too few digits."""
     size = tl.fma(normal_tail(tl.abs(x) * 1.41421356), -2.0, 1.0)
     return tl.where(tl.abs(x) < 0.015, x * 1.12837917, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def one_plus_erf(x):
+    tail = normal_tail(tl.abs(x) * 1.41421356)
+    return 2.0 * tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
+def one_plus_tanh(x):
+    return reciprocal(tl.fma(exp2(x * (-2 * LOG2_E)), 0.5, 0.5))
 
 
 @triton.jit

@@ -5,34 +5,29 @@ from __future__ import annotations
 import math
 
 from buildtool.compiler.backends.gpu.codegen.attention import padded
-from buildtool.compiler.backends.gpu.codegen.loops import gemv_weights
-from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, WGMMA_ROWS
+from buildtool.compiler.backends.gpu.codegen.gluon import WGMMA_ROWS
+from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS
 from buildtool.compiler.backends.gpu.codegen.specialised_attention import SpecialisedAttentionWriter
-from buildtool.compiler.backends.gpu.codegen.values import is_window, packed_product
+from buildtool.compiler.backends.gpu.codegen.values import has_coarse_results
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
-from buildtool.compiler.backends.gpu.search.gemm_cost_model import FEW_ROWS, GemmCostModel
-from buildtool.compiler.backends.gpu.search.weight_only import gemv_shapes
+from buildtool.compiler.backends.gpu.search.gemm_cost_model import GemmCostModel
 from buildtool.compiler.backends.ranking import Problem, Settings
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import PAGE
-from buildtool.compiler.ir.index import ONE, ZERO, Axis, power_of_two, product
+from buildtool.compiler.ir.index import power_of_two, product
 from buildtool.compiler.ir.kernel import (
-    LONGEST_HELD_ROW,
     Attention,
     AttentionBackward,
     Gemm,
     Loop,
     UserKernel,
-    row_depth,
 )
-from buildtool.compiler.ir.term import find, substitute
-from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
 _FEWEST_SPLIT_KEYS = 1024  # combining the blocks' results costs as much as several hundred keys do
 _DECODED_BLOCK_BYTES = 64 << 10  # of keys and values
-_LONG_STRIDED_ROW = 256
 _MOST_OUTPUTS_PER_THREAD = 8
+_MANY_POINTS = 1 << 22
 # The settings that no cost model sees, each with its usual value first.
 UNSCORED = {"group_rows": (1, 4, 8), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2), "waves_per_eu": (0, 2)}
 
@@ -51,51 +46,9 @@ def pointwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
     if points <= 256 * target.multiprocessors:
         return [{"block": 256, "warps": 4}]
     blocks = (1024, 512, 2048) if points >= 2048 * target.multiprocessors else (512, 1024)
+    if points >= _MANY_POINTS and has_coarse_results(problem.kernel):  # a thread then reuses what a channel shares
+        blocks = (2048, 1024, 512)
     return [{"block": block, "warps": 4} for block in blocks]
-
-
-def reduction(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
-    body, sizes, target = problem.body, problem.sizes, problem.target
-    depth = row_depth(body)
-    rows = product(axis.extent for axis in body.axes[:depth]).at(sizes)
-    reductions = [part for part in find(Reduce, body) if not is_window(part)]
-    extents = [
-        product(axis.extent for axis in axes) for axes in (body.axes[depth:], *(part.axes for part in reductions))
-    ]
-    longest = max(extent.at(sizes) for extent in extents)
-    columns = power_of_two(longest) if longest <= LONGEST_HELD_ROW else 2048
-    along, is_gemv = reductions[0].axes[-1], bool(gemv_weights(problem.kernel))
-    busy = power_of_two(rows // (2 * target.multiprocessors) + 1)
-    if is_gemv and (packed := [each[0] for each in map(packed_product, reductions) if each]):
-        shapes = gemv_shapes(rows, longest, packed, problem)
-    elif not any(_starts_contiguous(part, along) for part in _widest_loads(reductions[0])) and rows > 1:
-        # Neighbouring rows are neighbours in memory, so a block takes many.
-        shapes = [
-            (height, min(columns, 2048 // height), 4) for height in ((64, 32) if rows > 1 << 15 else (32, 16, 64))
-        ]
-        if longest > _LONG_STRIDED_ROW and rows < 128 * target.multiprocessors:
-            # So few blocks would wait on one load after another, unless each takes a long stretch at once.
-            heights = sorted((8, 16, 32), key=lambda height: abs(math.log2(rows / height / target.multiprocessors)))
-            shapes[:0] = [
-                (height, min(columns, 512 * warps // height), warps) for warps in (16, 8) for height in heights
-            ]
-    elif is_gemv:
-        # Every block repeats the work of a norm that is taken in, so it should have several rows.
-        has_norm = any(not part.free_axes for part in reductions)
-        tall = min(max(4 if has_norm else 1, 2048 // columns), max(16384 // columns, 1), busy)
-        wanted = ((tall, 64), (tall, 32), (max(tall // 2, 1), 32)) if has_norm else ((tall, 32), (tall, 64))
-        shapes = [(height, columns, min(max(height * columns // (32 * each), 1), 16)) for height, each in wanted]
-        # With PDL, timing a GEMV alone picks shapes that overlap their neighbours worse.
-        shapes = shapes[:1] if target.capability >= 90 and not problem.wide else shapes
-    else:
-        heights = [max(min(elements // columns, busy), 1) for elements in (2048, 1024, 4096)]
-        shapes = [
-            (height, columns, min(max(height * columns // each, 1), 16)) for height in heights for each in (1024, 256)
-        ]
-        shapes = shapes if busy > 1 else shapes[::-1]
-    # These leave room for the kernels that follow, which can then load their weights while an earlier one still runs.
-    trigger = {"early_trigger": 1} if target.capability >= 90 and (is_gemv or rows <= FEW_ROWS) else {}
-    return [{"block_rows": height, "block_columns": width, "warps": warps} | trigger for height, width, warps in shapes]
 
 
 def depthwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
@@ -113,18 +66,6 @@ def depthwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
 
     found = [{"block": block, "warps": 4, "outputs_per_thread": count} for count in counts for block in (256, 512)]
     return sorted(found, key=cost)
-
-
-def _widest_loads(reduction: Reduce) -> list[Load]:
-    """Not those that many rows share, such as a statistic for each term."""
-    loads = find(Load, reduction)
-    return [each for each in loads if each.free_axes & reduction.free_axes] or loads
-
-
-def _starts_contiguous(element: Load, along: Axis) -> bool:
-    """Also true of a row that is several contiguous pieces."""
-    offset = element.index[0]
-    return ONE in (offset.stride(along), substitute(offset, {along: ONE}) - substitute(offset, {along: ZERO}))
 
 
 def attention(problem: Problem[Attention, GpuTarget]) -> list[Settings]:
@@ -196,9 +137,14 @@ def _with_split_kv(settings: Settings, heads: int, rows: int, keys: int, target:
 
 def attention_backward(problem: Problem[AttentionBackward, GpuTarget]) -> list[Settings]:
     kernel, body, target = problem.kernel, problem.body, problem.target
-    row_bytes = dtypes.BYTES[kernel.dtypes[body.operands[0].buffer]] * sum(map(padded, (*body.depths, body.depths[0])))
-    fitting = [side for side in (64, 32) if 4 * side * row_bytes <= target.shared_bytes]
-    fitting[1:] = [SMALLEST_DOT]
+    size = dtypes.BYTES[kernel.dtypes[body.operands[0].buffer]]
+    row_bytes = size * sum(map(padded, (*body.depths, body.depths[0])))
+    # Rows, keys and stages. Under 64 rows, 3xTF32 splits its operands in registers and not through shared memory.
+    shapes = [(32, 64, 2), (64, 64, 2)] if size == 4 else [(64, 64, 2), (64, 32, 2), (64, 128, 1), (64, 64, 1)]
+    keys = max(power_of_two(body.key_axis.extent.at(problem.sizes)), 64)
+    fitting = [each for each in shapes if each[1] <= keys and 4 * each[1] * row_bytes <= target.shared_bytes]
+    fitting = fitting or [(32, 32, 2)] * (4 * 32 * row_bytes <= target.shared_bytes)
     return [
-        {"block_rows": side, "block_keys": side, "warps": 4, "stages": 1 + (side > SMALLEST_DOT)} for side in fitting
+        {"block_rows": height, "block_keys": width, "warps": 4, "stages": stages}
+        for height, width, stages in (*fitting, *[(SMALLEST_DOT, SMALLEST_DOT, 1)] * (len(fitting) < 3))
     ]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.codegen.gemm import as_tensor_map, has_weights_in_rows, operand_map
+from buildtool.compiler.backends.gpu.codegen.preloading_gemm import can_preload
 from buildtool.compiler.backends.gpu.codegen.signature import most_split_tiles
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, COOPERATIVE, PING_PONG
 from buildtool.compiler.backends.gpu.codegen.specialised_gemm import (
@@ -19,7 +20,7 @@ from buildtool.compiler.backends.gpu.codegen.specialised_gemm import (
 from buildtool.compiler.backends.gpu.codegen.values import rounds_to_bytes
 from buildtool.compiler.backends.ranking import Settings, varied_best
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE, power_of_two
+from buildtool.compiler.ir.index import ONE, Axis, power_of_two
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
 from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load
@@ -33,6 +34,7 @@ _SPECIALISED_TILES = (
     *((PING_PONG, 128, width) for width in (64, 128, 192)),
 )
 _INSTRUCTIONS = {"gelu": 10, "erf": 14, "tanh": 14, "div": 8, "sigmoid": 4, "exp": 2, "reinterpret": 0}
+_MOST_PRELOADED = 16  # stages
 _CACHED_INSTRUCTIONS, _SHARE_FOR_BYTES = 6000, 0.6
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
@@ -68,6 +70,8 @@ class Costs:
     join: float = 1790
     joined_result: float = 0.133
     memory_byte: float = 0.000496
+    preloaded: float = 0.8
+    awkward_tile: float = 4.0  # 3xTF32 of single loads is fastest in small steps that stay in registers
     spill: float = 0.481
     ws_arithmetic: float = 1.81
     ws_byte: float = 0.0142
@@ -111,6 +115,8 @@ class GemmCostModel:
         self.narrowest = RUN * bool(body.run_stores)
         self.is_integer = body.arithmetic == "int8"  # whose wgmma Triton makes at most 224 wide
         self.is_guarded = any(operand.guard is not TRUE for operand in (body.left, body.stored_right))
+        operands = (body.left, body.row), (body.stored_right, body.column)
+        self.is_awkward = self.is_3xtf32 and not all(_loads_vectors(x, side, body.depth) for x, side in operands)
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
         varying = [part for part in find(Apply, *body.stores) if {body.row, body.column} <= part.free_axes]
@@ -119,6 +125,7 @@ class GemmCostModel:
         sized = [(each.constant, each.elements.at(sizes) * dtypes.BYTES[each.dtype]) for each in kernel.parameters]
         self.bytes, weights = sum(size for _, size in sized), sum(size for constant, size in sized if constant)
         self.prefetch = int(target.capability >= 90 and 0 < weights <= MOST_CACHED_BYTES)
+        self.can_preload = self.prefetch == 1 and can_preload(kernel, target)
         if tma and not self.prefetch and self.rows <= FEW_ROWS and has_weights_in_rows(kernel, body):
             self.prefetch = 2
 
@@ -147,6 +154,21 @@ class GemmCostModel:
             if height * width <= (128 * 128 if self.is_3xtf32 else 128 * 256) and (width != 192 or height >= 64):
                 yield from self._variations({"block_rows": height, "block_columns": width, "block_depth": depth})
         yield from self._specialised() if self.can_specialise else ()
+        yield from self._preloading(widths) if self.can_preload and 64 in heights else ()
+
+    def _preloading(self, widths: list[int]) -> Iterator[Settings]:
+        """For a single wave of blocks. The weights get their room first, since they can come early."""
+        depths = dict.fromkeys(min(depth, max(power_of_two(self.depth), 32)) for depth in (128, 256))
+        for width, depth, count in itertools.product(widths, depths, (1, 2, 3, 4)):
+            tile = {"block_rows": 64, "block_columns": width, "block_depth": depth}
+            steps, tiles = math.ceil(self._steps(tile) / count), self._tiles(tile)
+            room = (self.target.shared_bytes - 1024) // (depth * self.size)
+            ahead = min(steps, (room - 64 * min(steps, 768 // depth)) // width, _MOST_PRELOADED)
+            stages = min(steps, (room - ahead * width) // 64, 8)
+            is_worthwhile = width in (16, 32, 64, 128) and tiles * count <= 3 * self.target.multiprocessors // 2
+            if is_worthwhile and ahead >= min(steps, 2) and (count == 1 or steps > 1):
+                plain = {"warps": 4, "stages": stages, "tma": 1, "persistent": 0, "epilogue_subtile": 0}
+                yield tile | plain | {"split_k": count, "prefetch": 1, "warp_specialise": 0, "preload": ahead}
 
     def _specialised(self) -> Iterator[Settings]:
         """Each has as many stages as fit."""
@@ -159,6 +181,7 @@ class GemmCostModel:
             room = self.target.shared_bytes - 1024 - CONSUMERS * piece * (self.stored_bytes + ahead * self.read_bytes)
             stages = min(room // ((height + width) * depth * self.size), 6)
             fits = stages > 2 and width <= min(self.columns, 192 if self.is_integer else 256)
+            fits = fits and (self.groups == 1 or height <= power_of_two(self.rows))
             if fits and self._tiles(tile) > mode * self.target.multiprocessors // 2:
                 fixed = {
                     "persistent": 1,
@@ -173,8 +196,9 @@ class GemmCostModel:
         height, width, _ = tile.values()
         steps, tiles, processors = self._steps(tile), self._tiles(tile), self.target.multiprocessors
         area = height * width * (4 if self.is_3xtf32 else 1)
+        warps = (8,) if area > 128 * 128 else (4, 8) if area >= (64 if self.is_wide else 128) * 128 else (4,)
         choices = {
-            "warps": (8,) if area > 128 * 128 else (4, 8) if area >= (64 if self.is_wide else 128) * 128 else (4,),
+            "warps": (4,) if self.is_3xtf32 and height < 128 else warps,  # two warpgroups would split the same rows
             "stages": (1, 2) if self.target.is_amd else (2, 3, 4, 5, 6, 8) if self.is_wide else (2, 3, 4, 6),
             "tma": (0, 1 + self.copies_result) if self.copies_right and height >= 64 else (0,),
             "persistent": (0, 1, 2) if tiles > processors and area >= 64 * 128 else (0,),
@@ -208,6 +232,8 @@ class GemmCostModel:
 
     def _shared(self, s: Settings) -> int:
         height, width = s["block_rows"], s["block_columns"]
+        if "preload" in s:
+            return 1024 + (s["stages"] * height + s["preload"] * width) * s["block_depth"] * self.size
         ring = (s["stages"] + 2 * self.is_3xtf32) * (height + width) * s["block_depth"] * self.size
         result = (
             height
@@ -242,11 +268,11 @@ class GemmCostModel:
         arithmetic = c.arithmetic * slowness * height * width * depth / self.rate
         by_pointer = height * (not (tma and self.copies_left)) + width * (not tma)
         crowd = 1 + c.crowding * min(blocks / self.target.multiprocessors, 1)
-        fetch = (
-            c.byte * (height + width) * crowd + c.pointer_byte * by_pointer + c.guarded_byte * height * self.is_guarded
-        )
+        late = 1 - c.preloaded * min(s.get("preload", 0) / steps, 1)  # the share of the weights that is waited for
+        fetch = c.byte * (height + width * late) * crowd + c.pointer_byte * by_pointer
+        fetch += c.guarded_byte * height * self.is_guarded
         fetch *= depth * self.size * (1 + c.short_line * (depth * self.size < 128))
-        latency = (c.latency + c.tma_latency * tma) / max(s["stages"] - 1, 0.5)
+        latency = (c.latency + c.tma_latency * tma) / (s["stages"] + 1 if "preload" in s else max(s["stages"] - 1, 0.5))
         busy = _softened_max(arithmetic, fetch)
         step = _softened_max(together * busy, busy + c.stall + c.pointer_stall * bool(by_pointer), latency)
 
@@ -258,6 +284,8 @@ class GemmCostModel:
         start = c.persistent_start if s["persistent"] else c.start + c.tma_start * tma
         rounds = math.ceil(each / together) if each < 3 * together else each / together
         total = rounds * (steps * step + start + result * together**c.overlap)
+        if self.is_awkward and (height, width, depth) != (32, min(power_of_two(self.columns), 64), 16):
+            total *= c.awkward_tile
         return c.launch + _softened_max(total, c.memory_byte * self.bytes)
 
     def _specialised_cost(self, s: Settings, c: Costs) -> float:
@@ -281,6 +309,15 @@ class GemmCostModel:
         else:
             total = main_loop + result + (each - 1) * _softened_max(main_loop, (main_loop + result) / 2)
         return c.launch + _softened_max(c.ws_start + total, c.ws_memory_byte * self.bytes)
+
+
+def _loads_vectors(operand: Load, side: Axis, depth: Axis) -> bool:
+    """Whether it has aligned runs along the depth, or else along its side with no guard that the depth changes."""
+    for along in (depth,) if depth in operand.guard.free_axes else (depth, side):
+        step, start = operand.index[0].split(along)
+        if step is ONE and along not in start.free_axes and start.divisor % 2 == along.extent.divisor % 2 == 0:
+            return True
+    return False
 
 
 def _softened_max(*limits: float) -> float:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from buildtool.compiler.backends.gpu.codegen.reductions import MOST_SPLITS
+from buildtool.compiler.backends.gpu.codegen.specialised_gemm import maps_operands
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.kinds import kind_of
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
@@ -11,14 +13,15 @@ from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.targets import GpuTarget
 
 _RANGES = {"stages": (1, 8), "persistent": (0, 4), "tma": (0, 3), "waves_per_eu": (0, 8)}
-_RANGES |= {"split_k": (1, 16), "split_kv": (1, 16)}
+_RANGES |= {"split_k": (1, 16), "split_kv": (1, 16), "preload": (0, 16)}
 _LARGEST_SIDE = 256
 
 
 def faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
     if settings["warps"] not in (1, 2, 4, 8, 16):
         yield f"warps is {settings['warps']}, and must be 1, 2, 4, 8 or 16"
-    for name, (low, high) in _RANGES.items():
+    ranges = _RANGES if kernel.body.is_tiled else _RANGES | {"split_k": (1, MOST_SPLITS)}
+    for name, (low, high) in ranges.items():
         if not low <= settings.get(name, low) <= high:
             yield f"{name} is {settings[name]}, and must lie in {low}..{high}"
     if not 1 <= settings.get("group_rows", 1) <= 1024:
@@ -46,6 +49,8 @@ def _specialisation_faults(kernel: Kernel, settings: Mapping[str, int], target: 
         yield f"warp_specialise is {mode}, and must lie in 0..{max(writer.heights)}"
     elif settings["warps"] != 4 or settings["stages"] < 2 or not settings["tma"] or settings.get("split_k", 1) > 1:
         yield "warp specialisation needs 4 warps, 2 stages or more and TMA, and no split_k"
+    elif isinstance(kernel.body, Gemm) and not maps_operands(kernel, kernel.body, settings["block_depth"]):
+        yield f"block_depth is {settings['block_depth']}, and must divide the depth of each of this kernel's groups"
     elif settings["block_rows"] not in writer.heights[mode] or settings[writer.width_setting] % 64:
         heights = " or ".join(map(str, writer.heights[mode]))
         yield f"this warp specialisation needs block_rows of {heights}, and a width that 64 divides"

@@ -12,10 +12,34 @@ import torch
 from buildtool.compiler.frontend.translation.builder import Builder, Tensor, element_as, formula_of, view
 from buildtool.compiler.frontend.translation.operators.matmuls import attention_score, per_dimension
 from buildtool.compiler.frontend.translation.operators.registry import decomposes, translates
+from buildtool.compiler.frontend.translation.operators.scans import counting_dtype
 from buildtool.compiler.frontend.translation.operators.views import expanded, transposed
 from buildtool.compiler.ir.graph import NARROWEST_GROUP, Attend, AttendBackward, WeightGradient
-from buildtool.compiler.ir.index import ONE, Index, Shape, as_index, ceil_divide, maximum, minimum, product
-from buildtool.compiler.ir.value import TRUE, Slot, SlotName, Value, apply, guarded, inside, non_negative, where
+from buildtool.compiler.ir.index import (
+    ONE,
+    Index,
+    Shape,
+    as_index,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    maximum,
+    minimum,
+    product,
+)
+from buildtool.compiler.ir.value import (
+    TRUE,
+    Slot,
+    SlotName,
+    Value,
+    apply,
+    cast,
+    from_index,
+    guarded,
+    inside,
+    non_negative,
+    where,
+)
 
 _library = torch.library.Library("buildtool", "FRAGMENT")
 _library.define(
@@ -150,10 +174,35 @@ def weight_gradient(b: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *ge
     return view(channels_last, weight.shape, lambda output, channel, *steps: channels_last(*steps, channel, output))
 
 
-def _max_pool_backward(count: int, gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _adaptive_max_pool_backward(count: int, gradient: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.Tensor:
     winners = rest[-1]
     planes = x.new_zeros((*x.shape[:-count], math.prod(x.shape[-count:])))
     return planes.scatter_add(-1, winners.flatten(-count), gradient.flatten(-count)).reshape(x.shape)
+
+
+def _max_pool_backward(count: int, b: Builder, gradient: Tensor, x: Tensor, size: Any, *rest: Any) -> Tensor:
+    """Each input looks at the windows that hold it, which needs neither zeros nor atomic additions."""
+    stride, padding, dilation, _, winners = rest
+    sizes, steps, pads, spreads = (per_dimension(each, count) for each in (size, stride or size, padding, dilation))
+    reach = [ceil_divide((n - 1) * spread + ONE, step) for n, spread, step in zip(sizes, spreads, steps, strict=True)]
+    dtype = counting_dtype(product(x.shape[-count:]))
+    winners = b.compute(winners.shape, dtype, winners)
+
+    def element(*index: Index) -> Value:
+        leading, place = index[:-count], index[-count:]
+
+        def term(*back: Index) -> Value:
+            outputs = [(at + pad) // step - n for at, pad, step, n in zip(place, pads, steps, back, strict=True)]
+            real: Value = TRUE
+            for output, extent in zip(outputs, gradient.shape[-count:], strict=True):
+                real = real & inside(output, extent)
+            own = cast(from_index(flatten(place, dense_strides(x.shape[-count:]))), dtype)
+            has_won = apply("eq", guarded(winners(*leading, *outputs), real), own)
+            return where(real & has_won, guarded(gradient(*leading, *outputs), real), 0)
+
+        return b.reduce("add", reach, term)
+
+    return b.result(element)
 
 
 def _spread_back(b: Builder, gradient: Tensor, reach: Sequence[Index], window: Any, divisor: Any = None) -> Tensor:
@@ -204,6 +253,5 @@ def _adaptive_pool_backward(count: int, b: Builder, gradient: Tensor, x: Tensor)
 for _count in (2, 3):
     translates(f"avg_pool{_count}d_backward")(partial(_average_pool_backward, _count))
     translates(f"_adaptive_avg_pool{_count}d_backward")(partial(_adaptive_pool_backward, _count))
-    decomposes(f"max_pool{_count}d_with_indices_backward", f"adaptive_max_pool{_count}d_backward")(
-        partial(_max_pool_backward, _count)
-    )
+    translates(f"max_pool{_count}d_with_indices_backward")(partial(_max_pool_backward, _count))
+    decomposes(f"adaptive_max_pool{_count}d_backward")(partial(_adaptive_max_pool_backward, _count))

@@ -10,6 +10,7 @@ from buildtool.compiler.frontend.translation.builder import Builder, Tensor, ele
 from buildtool.compiler.frontend.translation.operators.matmuls import per_dimension
 from buildtool.compiler.frontend.translation.operators.pointwise import is_nan
 from buildtool.compiler.frontend.translation.operators.registry import translates
+from buildtool.compiler.frontend.translation.operators.scans import counting_dtype
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.index import (
     Index,
@@ -21,7 +22,18 @@ from buildtool.compiler.ir.index import (
     minimum,
     product,
 )
-from buildtool.compiler.ir.value import TRUE, ReduceOp, Value, apply, from_index, guarded, inside, non_negative, where
+from buildtool.compiler.ir.value import (
+    TRUE,
+    ReduceOp,
+    Value,
+    apply,
+    cast,
+    from_index,
+    guarded,
+    inside,
+    non_negative,
+    where,
+)
 
 # Given an output position and a step along one dimension of its window: the input position, and whether it counts.
 Placement = Callable[[int, Index, Index], tuple[Index, Value]]
@@ -56,12 +68,19 @@ class Windows:
         if len(self.b.results) == 1:
             return best
 
+        dtype = counting_dtype(product(self.x.shape[-len(self.extents) :]))
+        beyond = int(dtypes.limits(dtype)[1])
+
         def position(*index: Index) -> Value:
-            # PyTorch reports the first of equal values, but the last NaN.
-            first = self.reduce(
-                "min", index, lambda value, at: where(apply("eq", value, best(*index)), from_index(at), 2**62), 2**62
-            )
-            last_nan = self.reduce("max", index, lambda value, at: where(is_nan(value), from_index(at), -1), -1)
+            """PyTorch reports the first of equal values, but the last NaN."""
+
+            def if_best(value: Value, at: Index) -> Value:
+                return where(apply("eq", value, best(*index)), cast(from_index(at), dtype), beyond)
+
+            def if_nan(value: Value, at: Index) -> Value:
+                return where(is_nan(value), cast(from_index(at), dtype), -1)
+
+            first, last_nan = self.reduce("min", index, if_best, beyond), self.reduce("max", index, if_nan, -1)
             return where(is_nan(best(*index)), last_nan, first)
 
         return best, self.b.result(position, 1)
