@@ -232,3 +232,23 @@ def test_every_gpu_target_links_without_a_gpu(target, tmp_path):
     identity = {"name": "block", "version": "1.0.0", "threads": None, "destination": tmp_path / "block.so"}
     driver.link(main, tuning, driver.archive_layout(main, 4096), **identity, build_env=build_env())
     assert (tmp_path / "block.so").read_bytes().count(b"\x7fELF") == 2 + len(main.kernel_names)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_gemms_and_sums_of_one_vectors_width(precision):
+    """An odd depth leaves a step without a partner, which must not turn an infinity into a NaN."""
+
+    class Narrow(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.convolution = nn.Linear(1401, 13), nn.Conv2d(17, 16, 3, padding=1)
+
+        def forward(self, x, images, long):
+            return self.linear(x), self.convolution(images), long[:6] @ long[6:].T.contiguous()
+
+    torch.manual_seed(0)
+    model, inputs = perturbed(Narrow()), [torch.randn(21, 1401), torch.randn(1, 17, 5, 7), torch.randn(13, 20_000)]
+    with compiled(capture(model, inputs), precision=precision) as library:
+        assert_as_good_as_eager(library(*inputs), model, inputs, precision)
+        inputs[0][3, -1] = torch.inf
+        assert torch.as_tensor(library(*inputs)[0])[3].isinf().all()

@@ -86,3 +86,14 @@ def test_sixteen_bit_floats_convert_exactly(target):
     with compiled(capture(Narrowing(), inputs), runnable(target)) as library:
         for mine, expected in zip(library(*inputs), Narrowing()(*inputs), strict=True):
             torch.testing.assert_close(mine, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_one_plus_a_tanh_or_an_erf_keeps_its_tail_in_sixteen_bits():
+    class Gates(torch.nn.Module):
+        def forward(self, x):
+            return (1 + x.tanh()).bfloat16(), (x.erf() + 1).bfloat16()
+
+    x = torch.cat([torch.linspace(-3, 9, 999), torch.tensor([torch.inf, -torch.inf, torch.nan, -200, 200])])
+    with compiled(capture(Gates(), [x]), "sm_90") as library:
+        for mine, exact in zip(library(x), (x.double().tanh() + 1, x.double().erf() + 1), strict=True):
+            torch.testing.assert_close(mine.double(), exact, rtol=2**-8, atol=2e-6, equal_nan=True)

@@ -184,3 +184,18 @@ def test_attention_takes_over_the_scales_of_its_queries_and_keys(target):
     with compiled(capture(Scaled(), inputs), target) as library:
         assert library.kinds == ["Attention"]
         assert_matches(library(*inputs), eager(Scaled(), *inputs))
+
+
+def test_an_output_is_filled_before_the_work_that_it_does_not_need():
+    class Early(nn.Module):
+        def forward(self, x):
+            return (x @ x).T.sum(1), (x.sin() @ x).cos() @ x
+
+    def place(disabled):
+        with compiled(graph, disabled=disabled) as library:
+            assert_matches(library(x), eager(Early(), x))
+            return library.kinds[-1]
+
+    x = torch.randn(300, 300) / 17
+    graph = capture(Early(), [x])
+    assert (place([]), place(["hoist_outputs"])) == ("Gemm", "Loop")

@@ -147,3 +147,24 @@ def test_scatters_are_not_timed(caplog, monkeypatch):
     colliding = [kernel for kernel in library.program.kernel_names if kernel.body.collides]
     assert colliding and all(len(backend.candidates(kernel, {}, 10)) > 1 for kernel in colliding)
     assert not any(trial.kernel in colliding for trial in timed)
+
+
+@pytest.mark.parametrize(("many", "light_ones"), [(2, 1), (100, 10)])
+def test_a_model_of_many_kernels_spends_its_candidates_on_the_heavy_ones(monkeypatch, many, light_ones):
+    class Uneven(torch.nn.Module):
+        def forward(self, large, small):
+            return large @ large, small @ small
+
+    def measure(self, trials, budget):
+        gemms = (trial for trial in trials if trial.kernel.body.is_tiled)
+        counts.update({trial.kernel.body.row.extent.constant: len(trial.candidates) for trial in gemms})
+
+    counts, backend = {}, GpuBackend(host.resolve_target("sm_90"), build_env())
+    graph, _ = capture(Uneven(), [torch.empty(9000, 9000), torch.empty(200, 200)])
+    main = driver.lower(graph, LowerOptions(host.resolve_target("sm_90"))).main
+    monkeypatch.setattr("buildtool.compiler.tuning._MANY_KERNELS", many)
+    monkeypatch.setattr(measuring.Benchmarker, "measure", measure)
+    monkeypatch.setattr(backend, "identity", str)
+    monkeypatch.setattr(backend, "refusals", lambda variants: [None] * len(variants))
+    tune(main, backend, TuneOptions(((),), True), [dict.fromkeys(main.kernel_names, ())], build_env())
+    assert (counts[9000], counts.get(200, 1)) == (10, light_ones)

@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from compiler.harness import capture, perturbed
+from compiler.harness import capture, choose_with, perturbed
 from support.modules import compile_module
 from torch import nn
 
 from buildtool import Error
 from buildtool.compiler import driver, schedule
+from buildtool.compiler.backends.gpu.kinds import candidates
 from buildtool.compiler.ir.index import dense_strides
 from buildtool.compiler.ir.kernel import Attention, Gemm
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import Load
 from buildtool.compiler.options import LowerOptions
 from buildtool.reference import read_cases
 from buildtool.targets import TARGETS
@@ -103,6 +106,47 @@ def test_causal_gradients_skip_the_hidden_keys(tmp_path, target, queries, keys):
     assert_passes_the_gate(library := trained(Causal, tmp_path, inputs, {}, target=target, wrt=["q", "k"]))
     bodies = [launch.kernel.body for launch in library.program.entries[0].launches]
     assert [min(x.constant for x in body.band) for body in bodies if hasattr(body, "band")] == [1, 0, 0]
+
+
+class Windows(nn.Module):
+    """The bias comes from a table, and so has its heads innermost."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.places = nn.Parameter(torch.randn(7, 2)), torch.randint(7, (72, 72))
+
+    def forward(self, x):
+        q, k, v = x.unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v, self.table[self.places].permute(2, 0, 1)).sin().sum()
+
+
+@pytest.mark.parametrize("is_specialised", [0, 1])
+def test_a_gpus_attention_keeps_its_statistics_and_reads_its_bias_along_the_keys(tmp_path, monkeypatch, is_specialised):
+    def pick(kernel):
+        first = dict(candidates(kernel, {}, TARGETS["sm_90"], 1, False)[0])
+        specialised = {"block_rows": 128, "block_keys": 64, "stages": 2, "tma": 1, "warp_specialise": 1}
+        return first | specialised if is_specialised and isinstance(kernel.body, Attention) else first
+
+    choose_with(monkeypatch, pick, {})
+    inputs = {"x": ("float32", [4, 72, 192])}
+    library = trained(Windows, tmp_path, inputs, {}, target="sm_90", precision="bf16", wrt=["x"])
+    (forward,) = (kernel.body for kernel in library.program.kernel_names if isinstance(kernel.body, Attention))
+    assert [bias.index[0].stride(forward.key_axis).constant for bias in find(Load, forward.score)] == [1]
+    assert_passes_the_gate(library)
+
+
+def test_max_pools_give_each_gradient_to_its_winner(tmp_path):
+    """With ties, windows that overlap or skip, and a last window that overhangs."""
+
+    class Pools(nn.Module):
+        def forward(self, x):
+            x = x + (x.round() - x).detach()
+            pooled = F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, (2, 3), (3, 1), (1, 0), (2, 3), ceil_mode=True)
+            pooled += F.max_pool2d(x[0], 2), F.max_pool3d(x, (2, 1, 3), (1, 2, 2)), F.max_pool1d(x[0], 4, 3, 2)
+            return sum((each * torch.arange(each.shape[-1]).cos()).sum() for each in pooled)
+
+    inputs = {"x": ("float32", [2, 3, 11, "width"])}
+    assert_passes_the_gate(trained(Pools, tmp_path, inputs, {"width": (9, 40)}, wrt=["x"]))
 
 
 @pytest.mark.parametrize(("target", "batch"), [("cpu", "batch"), ("sm_90", 2)])

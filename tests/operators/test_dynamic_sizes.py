@@ -44,6 +44,15 @@ def resized(self, x, n):
     return functional.interpolate(x.mT, scale_factor=0.7, mode="linear")
 
 
+def constant_in_torch(_, x, n):
+    """Each of these reads its sizes as plain integers."""
+    pooled = functional.max_pool1d(x.mT, 3, 2, 1, 2, ceil_mode=True), torch.max_pool1d(x[0].T, [2])
+    taken = x.take_along_dim(x[:1].argsort(1), 1), torch.take_along_dim(x, x[0, :, :2].argsort(0))
+    grids = (functional.affine_grid(x[:, :2, :3], [2, 1, n - 3, n], corners) for corners in (False, True))
+    products = torch.kron(x[0], x[:, :2, :3]), torch.linalg.multi_dot([x[0].T, x[1], x[0, 0]])
+    return *pooled, *taken, *grids, *products, functional.one_hot(x.argmax(1), n)
+
+
 def branching(self, x, n):
     return self.layer(x)[:, -20:] * 2 if n > 30 else self.layer(x[:, 1:] + x[:, :-1]) if n % 2 else x.sum(1, True)
 
@@ -63,6 +72,7 @@ def branching(self, x, n):
         (lambda _, x, n: (x[:, : math.ceil(n * 0.1)], n, n / 3), 1, 1),
         (lambda _, x, n: x[:, : int(math.sqrt(n))] * 2, 1, 1),
         (resized, 2, 1),
+        (constant_in_torch, 5, 1),
         (lambda _, x, n: (functional.avg_pool1d(x.mT, n), functional.max_pool2d(x, (n // 2, 2))), 2, 1),
         (
             lambda self, x, n: functional.conv1d(

@@ -23,12 +23,14 @@ from buildtool.compiler.ir.index import (
     unflatten,
 )
 from buildtool.compiler.ir.kernel import Loop, Store, row_depth
+from buildtool.compiler.ir.ranges import points
 from buildtool.compiler.ir.term import Term, find, rewrite, substitute, walk
 from buildtool.compiler.ir.value import COSTLY, TRUE, Apply, Load, Reduce
 
 _TASK_WORK = 1 << 14  # elements times a rough cost: a few microseconds
 _SEGMENT_VECTORS = 144  # a multiple of every width of a jam
 _FEWEST_JAMMED_TERMS, _LARGEST_JAMMED_BODY = 8, 250
+_FEWEST_TERMS_FOR_ROWS = 64
 _SHORTEST_TRANSPOSED = 8
 
 
@@ -40,6 +42,7 @@ class LoopWriter:
         if body.collides and any(store.index[0].stride(body.axes[-1]) is not ONE for store in body.stores if body.axes):
             # Lanes that may meet are stored one by one, so vectors pay only where there is much to compute.
             self.is_vectorised &= _cost(body, 0).bounds[1] > 3 and not body.buffers_read & body.buffers_written
+        self.body = self._with_rows_jammed()
 
     def write(self) -> str:
         """Writes the body of a task, and returns how many there are."""
@@ -100,6 +103,23 @@ class LoopWriter:
         if vectors.constant is None:
             return 4 if vectors.bounds[0] >= 8 else 1
         return min((4, 3, 2, 1), key=lambda width: -(-vectors.bounds[1] // width) * (width + 2))
+
+    def _with_rows_jammed(self) -> Loop:
+        """Where a row is a single vector, neighbouring rows take their long sums together instead."""
+        body = self.body
+        if not self.is_vectorised or len(body.axes) < 2 or body.collides or not self._is_repeatable():
+            return body
+        *others, row, last = body.axes
+        reductions = find(Reduce, body)
+        is_long = len(reductions) == 1 and points(reductions[0].axes) >= _FEWEST_TERMS_FOR_ROWS
+        if not is_long or last.extent.bounds[1] > self.lanes or not reductions[0].free_axes >= {row, last}:
+            return body
+        count = next(count for count in (4, 3, 2, 1) if row.extent.divisor % count == 0)
+        if count == 1 or reductions[0].limits or count * sum(1 for _ in walk(body)) > _LARGEST_JAMMED_BODY:
+            return body
+        first = Axis(row.name, row.extent // count)
+        stores = (substitute(store, {row: first.index * count + at}) for at in range(count) for store in body.stores)
+        return Loop((*others, first, last), False, tuple(stores))
 
     def _with_short_rows_joined(self, body: Loop) -> Loop:
         """Rows of a few elements would leave most lanes idle, so vectors run on from one into the next."""

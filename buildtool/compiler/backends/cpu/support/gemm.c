@@ -1,9 +1,9 @@
 /* A cache-blocked GEMM over packed panels. Its rows are pointers, so it also runs convolutions without im2col, as
  * XNNPACK's indirect GEMM (IGEMM) does.
- * Every sum runs through the depth in order, so neither the configuration nor the thread count changes a bit. */
+ * Every sum runs in an order that the sizes alone decide, so neither the configuration nor the thread count changes a bit. */
 #include "blocks.h"
 
-enum { MOST_BLOCK_ROWS = 1024 };
+enum { MOST_BLOCK_ROWS = 1024, FEWEST_NARROW_STEPS = 8 };
 #define SUMS_BYTES (MOST_BLOCK_ROWS * BT_MOST_PANELS * BT_PANEL * sizeof(float))
 #define MOST_STARTS ((int64_t)((BT_THREAD_SCRATCH - SUMS_BYTES) / sizeof(void *)))
 
@@ -11,6 +11,7 @@ typedef struct {
     bt_grid grid;
     const bt_microkernel_set *set;
     int64_t steps, stretch_taps, stretch_steps;
+    bool is_narrow;
 } plan;
 
 /* Runs every row of a block against one stretch of the depth, while the next stretch, at `later`, is fetched. */
@@ -34,7 +35,7 @@ static void sweep(const plan *p, const bt_cell *cell, bt_microkernel_job job, in
         job.rows = starts + row;
         job.sums = in_one_go ? sums : sums + row * job.sums_stride;
         if (last) bt_prefetch_tile(g, cell, row, rows, panel);
-        p->set->tiles[rows - 1][panels - 1](&job);
+        (p->is_narrow ? p->set->narrow[rows - 1] : p->set->tiles[rows - 1][panels - 1])(&job);
         if (last) bt_finish_tile(g, cell, row, rows, panel, job.sums);
         row += rows;
         if (++turn == g->tile_panels) turn = 0, share++;
@@ -73,14 +74,18 @@ static void run_task(const void *arguments, int64_t task, void *scratch) {
 void bt_run_gemm(bt_frame *frame, const bt_gemm *gemm, const bt_microkernel_set *set, const int32_t *configuration) {
     if (!gemm->groups || !gemm->rows || !gemm->columns) return;
     const int64_t taps = gemm->taps, most_rows = bt_min(MOST_BLOCK_ROWS, MOST_STARTS / taps);
-    const int64_t steps = gemm->depth / set->depth_per_step, stretch = configuration[3] / set->depth_per_step;
+    const int64_t steps = gemm->depth / set->depth_per_step;
+    const bool is_narrow = set->narrow[0] && gemm->columns <= BT_PANEL && steps >= FEWEST_NARROW_STEPS;
+    const int64_t stretch = is_narrow ? taps * steps : configuration[3] / set->depth_per_step;
+    const int64_t panels = is_narrow ? 1 : configuration[0];
     const bool is_thin = (gemm->describe ? gemm->typical_rows : gemm->rows) <= BT_THIN_ROWS;
     plan p = {
         .grid = {.gemm = gemm,
-                 .tile_rows = bt_min(is_thin ? BT_THIN_ROWS : BT_ROWS_FOR(configuration[0]), most_rows),
-                 .tile_panels = is_thin ? BT_WIDEST_TILE : configuration[0],
+                 .tile_rows = bt_min(is_thin ? BT_THIN_ROWS : BT_ROWS_FOR(panels), most_rows),
+                 .tile_panels = is_thin ? BT_WIDEST_TILE : panels,
                  .panel_bytes = taps * steps * set->step_bytes},
         .set = set,
+        .is_narrow = is_narrow,
         .steps = steps,
         .stretch_taps = bt_ceil_div(taps, bt_ceil_div(taps, bt_max(stretch / steps, 1))),
         .stretch_steps = bt_ceil_div(steps, bt_ceil_div(steps, stretch)),

@@ -56,6 +56,7 @@ enum { DEPTH_PER_STEP = 1, STEP_BYTES = 32 };
 #endif
 #define load_right(from) BT_JOIN(v_load_, BT_TILES)((const void *)(from), BT_LANES)
 #define multiply_add v_fma
+#define HAS_NARROW_TILES (BT_LANES == 16)
 #endif
 
 #define EACH(name, count) _Pragma("GCC unroll 16") for (int name = 0; name < (count); name++)
@@ -139,4 +140,52 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
 #define LIST(rows, panels) [rows - 1][panels - 1] = tile_##rows##_by_##panels,
 
 SHAPES(DEFINE)
-const bt_microkernel_set BT_JOIN(bt_tiles_, BT_TILES) = {DEPTH_PER_STEP, STEP_BYTES, {SHAPES(LIST)}};
+
+#if HAS_NARROW_TILES
+/* One panel would need a load for each multiply. So a row broadcasts two steps at once, which go to alternate lanes. */
+BT_INLINE void multiply_two_steps(vfloat (*sums)[2], int rows, const char **starts, int64_t at, size_t bytes, vfloat first,
+                                  vfloat second) {
+    const vfloat low = _mm512_unpacklo_ps(first, second), high = _mm512_unpackhi_ps(first, second);
+    EACH(row, rows) {
+        int64_t pair = 0;
+        memcpy(&pair, starts[row] + at, bytes);
+        const vfloat both = (vfloat)_mm512_set1_epi64(pair);
+        sums[row][0] = v_fma(both, low, sums[row][0]);
+        sums[row][1] = v_fma(both, high, sums[row][1]);
+    }
+}
+
+BT_INLINE void narrow_tile(const bt_microkernel_job *job, const int rows) {
+    const int64_t end = 4 * (job->first_step + job->steps);
+    const char *right = job->right;
+    vfloat sums[BT_MOST_ROWS][2];
+
+    EACH(row, rows) sums[row][0] = sums[row][1] = v_splat(0);
+    for (int64_t tap = 0; tap < job->taps; tap++) {
+        const char *starts[BT_MOST_ROWS];
+        EACH(row, rows) starts[row] = job->rows[tap * job->tap_stride + row];
+        int64_t at = 4 * job->first_step;
+        for (; at + 8 <= end; at += 8, right += 2 * STEP_BYTES)
+            multiply_two_steps(sums, rows, starts, at, 8, load_right(right), load_right(right + STEP_BYTES));
+        if (at == end) continue;
+        multiply_two_steps(sums, rows, starts, at, 4, load_right(right), v_splat(0));
+        right += STEP_BYTES;
+    }
+    EACH(row, rows) {
+        const vfloat even = _mm512_shuffle_ps(sums[row][0], sums[row][1], 0x88);
+        const vfloat odd = _mm512_shuffle_ps(sums[row][0], sums[row][1], 0xdd);
+        v_store_float32(job->sums + row * job->sums_stride, even + odd, BT_LANES);
+    }
+}
+
+#define NARROW_SHAPES(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
+#define DEFINE_NARROW(rows)                                                                                            \
+    static void narrow_tile_##rows(const bt_microkernel_job *job) { narrow_tile(job, rows); }
+#define LIST_NARROW(rows) narrow_tile_##rows,
+NARROW_SHAPES(DEFINE_NARROW)
+#else
+#define NARROW_SHAPES(X) NULL
+#endif
+
+const bt_microkernel_set BT_JOIN(bt_tiles_, BT_TILES) = {
+    DEPTH_PER_STEP, STEP_BYTES, {SHAPES(LIST)}, {NARROW_SHAPES(LIST_NARROW)}};

@@ -44,6 +44,7 @@ typedef void (*bt_microkernel)(const bt_microkernel_job *job);
 typedef struct {
     int32_t depth_per_step, step_bytes; /* the latter in one panel */
     bt_microkernel tiles[BT_MOST_ROWS][BT_WIDEST_TILE];
+    bt_microkernel narrow[BT_MOST_ROWS]; /* optional, for a GEMM of one panel. These cannot add to earlier sums */
 } bt_microkernel_set;
 
 /* The first three multiply float32 rows by weights of that dtype. `pairs` is bfloat16 on both sides, `words` is int16
