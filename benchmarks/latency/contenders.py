@@ -10,6 +10,7 @@ from pathlib import Path
 import models
 import torch
 from safetensors.torch import save_file
+from timing import make_inductor_take_turns
 
 import buildtool
 
@@ -133,6 +134,7 @@ class AotInductor:
     def build(self, row, folder):
         from torch._inductor import aoti_compile_and_package
 
+        make_inductor_take_turns()
         program = torch.export.export(row.cast(models.make(row.model)), row.inputs(cast=True))
         aoti_compile_and_package(program, package_path=str(folder / "model.pt2"), inductor_configs=dict(self.options))
 

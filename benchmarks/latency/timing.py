@@ -1,13 +1,37 @@
 """How the benchmarks time a call."""
 
 import collections
+import contextlib
+import fcntl
+import functools
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
+from buildtool.compiler.tuning.measuring import TIMING_LOCK
+from buildtool.tasks.engine.folders import usable_cache
+
 ROUNDS = 5
 SETTLING_SECONDS = 0.05  # the last contender's threads may still be spinning
+
+
+@contextlib.contextmanager
+def card_to_itself():
+    """Takes the lock that buildtool's tuners take turns by."""
+    (cache := usable_cache(Path(".buildtool"), print)).mkdir(parents=True, exist_ok=True)
+    with (cache / TIMING_LOCK).open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@functools.cache
+def make_inductor_take_turns():
+    """So that builds can run side by side, and each tuner still has the card to itself."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmarker.benchmark_gpu = card_to_itself()(benchmarker.benchmark_gpu)
 
 
 def replayed(call):

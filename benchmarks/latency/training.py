@@ -6,6 +6,7 @@ A row is MODEL:BATCH. On a GPU all three are in bf16, and each is replayed in a 
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import statistics
@@ -15,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import measure, print_kernels, replayed
+from timing import card_to_itself, make_inductor_take_turns, measure, print_kernels, replayed
 
 import buildtool
 from buildtool.compiler.frontend.loading.weights import perturb
@@ -88,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="+")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning")
+    parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning on a CPU")
     parser.add_argument("--untuned", action="store_true")
     parser.add_argument("--unverified", action="store_true", help="skip the gate, which is most of a build")
     parser.add_argument("--with", dest="peers", nargs="*", choices=("eager", "compiled"), default=["eager", "compiled"])
@@ -101,12 +102,17 @@ def main():
     if options.build_only:
         return
     torch.backends.cudnn.benchmark = True
+    make_inductor_take_turns()
     for row, package in zip(options.rows, packages, strict=True):
         model, given = buildtool.load(package), {name: x.to(options.device) for name, x in tensors(row).items()}
         calls = {"ours": partial(model.context(), **given)}
         calls |= {name: peer(row, given, name == "compiled") for name in options.peers}
-        calls = {name: replayed(call) if options.device == "cuda" else call for name, call in calls.items()}
-        times = measure(calls, options.device, 1)
+        for name in options.peers:  # in their first calls cuDNN tunes, and then Inductor, which takes its own turns
+            with card_to_itself() if name == "eager" else contextlib.nullcontext():
+                calls[name]()
+        with card_to_itself():
+            calls = {name: replayed(call) if options.device == "cuda" else call for name, call in calls.items()}
+            times = measure(calls, options.device, 1)
         ratios.append(min(map(times.get, options.peers), default=times["ours"]) / times["ours"])
         figures = ", ".join(f"{name} {1e3 * seconds:.2f} ms" for name, seconds in times.items())
         print(f"{row}: {figures}: {ratios[-1]:.2f}x the better peer", flush=True)

@@ -9,16 +9,12 @@ from torch.nn import functional
 
 from buildtool.compiler import driver
 from buildtool.compiler.backends.gpu.backend import GpuBackend
-from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
-from buildtool.compiler.backends.gpu.kernels import kernel_source
-from buildtool.compiler.backends.interface import Variant
 from buildtool.compiler.ir.kernel import Loop
 from buildtool.compiler.options import LowerOptions, Search
 from buildtool.compiler.precision import Precision
 from buildtool.compiler.tuning.candidates import Proposer
 from buildtool.targets import TARGETS
 from compiler.harness import assert_as_good_as_eager, build_env, capture, choose_with, compiled, perturbed
-from compiler.test_folded_norms import PLAIN
 
 
 @pytest.fixture
@@ -159,45 +155,14 @@ def test_specialised_candidates_that_could_not_work_are_refused(precision, given
     assert reason in "".join(warnings)
 
 
-class Batched(nn.Module):
-    """The first product's operands run along their depth, and the second's across it."""
-
-    def forward(self, a, b):
-        return a @ b.mT, a.mT @ b
-
-
-@pytest.mark.parametrize(("mode", "length"), [(0, 128), (1, 128), (0, 72)])
-def test_a_batch_of_matrices_is_one_tensor_map(monkeypatch, mode, length):
-    """A depth of 72 is left to pointers, since its last box would take rows of the next matrix."""
-    tile = {"block_rows": 128, "block_columns": 128, "block_depth": 64, "tma": 1, "warp_specialise": mode}
-    backend, maps = GpuBackend(TARGETS["sm_90"], build_env()), []
-
-    def pick(kernel):
-        if isinstance(kernel.body, Loop):
-            return backend.candidates(kernel, {"n": 3}, 1)[0]
-        source = kernel_source(Variant(kernel, "gemm", tuple((PLAIN | tile).items())), TARGETS["sm_90"])
-        maps.append(sum(isinstance(each, TensorMap) for each in source.arguments))
-        return PLAIN | tile
-
-    choose_with(monkeypatch, pick, {"n": 3})
-    inputs = torch.randn(3, length, 136), torch.randn(3, length, 136)
-    with compiled(capture(Batched(), inputs, [{0: "n"}] * 2, {"n": (1, 9)}), "sm_90", "bf16") as library:
-        assert maps == [2, 2 if length == 128 else 1]
-        assert_as_good_as_eager(library(*inputs), Batched(), inputs, "bf16")
-
-
-def test_a_batch_of_matrices_whose_sizes_vary(insist):
-    """Both the depth and the distance between the matrices are known only in the call."""
-
+def test_a_depth_that_varies(insist):
     class Product(nn.Module):
         def forward(self, a, b):
             a, b = (x.repeat_interleave(8, -1).relu() for x in (a, b))
-            return a @ b.mT
+            return a @ b.T
 
-    dims = {"n": (1, 9), "rows": (2, 300), "depth": (2, 200)}
-    dynamic = [{0: "n", 1: "rows", 2: "depth"}, {0: "n", 2: "depth"}]
-    graph = capture(Product(), [torch.randn(3, 21, 5), torch.randn(3, 136, 5)], dynamic, dims)
-    insist({"n": 9, "rows": 300, "depth": 200})
+    insist({"depth": 200})
+    graph = capture(Product(), [torch.randn(300, 5), torch.randn(264, 5)], [{1: "depth"}] * 2, {"depth": (2, 200)})
     with compiled(graph, "sm_90", "bf16") as library:
-        inputs = torch.randn(2, 131, 11), torch.randn(2, 136, 11)
+        inputs = torch.randn(300, 11), torch.randn(264, 11)
         assert_as_good_as_eager(library(*inputs), Product(), inputs, "bf16")

@@ -141,8 +141,7 @@ class GpuRules(Rules):
         """A kernel's own split-K serves up to a few blocks for each tile."""
         tiles = typical(groups * ceil_divide(rows, 64) * ceil_divide(columns, 128))
         most = min(2 * self._target.multiprocessors // max(tiles, 1), typical(depth) // _SHORTEST_SPLIT)
-        counts = sorted(range(most // 2 + 1, most + most // 3 + 1), key=lambda count: (abs(count - most), -count))
-        even = (count for step in (64, 32) for count in counts if depth.divisor % (count * step) == 0)
+        even = (count for count in range(most, most // 2, -1) if depth.divisor % (count * 32) == 0)
         outgrows_scratch = most * typical(groups * rows * columns) > _MOST_JOINED_SUMS
         return next(even, most) if most > 4 or (most > 1 and outgrows_scratch) else 1
 

@@ -15,6 +15,7 @@ from buildtool.compiler.toolchain.c_compiler import digest_of, replacing
 from buildtool.compiler.tuning.trials import Trial, run_trials
 from buildtool.errors import CompileError, Error
 
+TIMING_LOCK = "timing.lock"  # in the cache
 _CLEAR_WIN = 0.99  # a candidate must beat the cost model's earlier ones by more than noise
 _SHARE_FOR_COMPILING = 0.7
 _DAMAGED = OSError, ValueError, LookupError, TypeError, AttributeError
@@ -70,7 +71,7 @@ class Benchmarker:
                 trial.runnables[number] = runnable
 
     def _time(self, trials: Sequence[Trial], deadline: float | None) -> None:
-        lock = self._build_env.cache / "timing.lock"
+        lock = self._build_env.cache / TIMING_LOCK
         compiled = [trial for trial in trials if trial.runnables]  # the others are left to take a reserve
         for trial in run_trials(compiled, self._backend.bench, self._threads, lock, deadline):
             if not trial.seconds:

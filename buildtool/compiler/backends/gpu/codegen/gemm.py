@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
 from buildtool.compiler.backends.gpu.codegen.writer import Writer, tma_supports
@@ -14,7 +14,6 @@ from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel, Store
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import TRUE, Load, Reduce, Slot
 
-_USUAL_STEP = 64  # of the depth
 _MOST_READ_AHEAD = 64  # elements of a tile, for each thread
 _PREFETCHED_BYTES = 1024  # of each column, where the weights are too large to prefetch whole
 
@@ -49,26 +48,9 @@ def lies_across(kernel: Kernel, operand: Load, side: Axis) -> bool:
 
 
 def operand_map(kernel: Kernel, operand: Load, side: Axis, depth: Axis, box: tuple[int, int]) -> TensorMap | None:
-    """Groups that lie a whole number of rows apart are one tall matrix, unless a box would then run past a depth."""
-    is_across = lies_across(kernel, operand, side)
-    axes, box = ((depth, side), (box[1], box[0])) if is_across else ((side, depth), box)
-    if (apart := _rows_apart(kernel, operand, axes[0])) is ZERO:
-        return as_tensor_map(kernel, operand, *axes, box)
-    group = kernel.body.axes[0]
-    matrix = as_tensor_map(kernel, substitute(operand, {group: ZERO}), *axes, box)
-    if not matrix or (is_across and depth.extent.divisor % (box[0] or _USUAL_STEP)):
-        return None
-    name, rows = f"{matrix.name}_{apart.digest[:4]}", matrix.rows + (group.extent - 1) * apart
-    return tall if tma_supports(tall := replace(matrix, name=name, rows=rows)) else None
-
-
-def _rows_apart(kernel: Kernel, operand: Load, row: Axis) -> Index:
-    """From one group's matrix to the next, or zero."""
-    group, offset = kernel.body.axes[0], operand.index[0]
-    step, stride = offset.stride(group), offset.stride(row)
-    if type(kernel.body) is not Gemm or not step or not stride or step.free_axes or stride.free_axes:
-        return ZERO
-    return step // stride if min(step.bounds[0], stride.bounds[0]) > 0 and step // stride * stride is step else ZERO
+    if lies_across(kernel, operand, side):
+        return as_tensor_map(kernel, operand, depth, side, (box[1], box[0]))
+    return as_tensor_map(kernel, operand, side, depth, box)
 
 
 def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
@@ -174,10 +156,7 @@ class GemmWriter(Writer[Gemm]):
         if not self.settings["tma"] or not (matrix := operand_map(self.kernel, operand, side, self.body.depth, shape)):
             return None
         is_across = lies_across(self.kernel, operand, side)
-        row, column = (start, first_depth)[:: -1 if is_across else 1]
-        if (apart := _rows_apart(self.kernel, operand, self.body.depth if is_across else side)) is not ZERO:
-            row = f"{self.values.index(self.body.group.index * apart)} + {row}"
-        return Box(self.takes(matrix), self.corner(row, column), is_across)
+        return Box(self.takes(matrix), self.corner(*(start, first_depth)[:: -1 if is_across else 1]), is_across)
 
     def _has_weights_in_rows(self) -> bool:
         return has_weights_in_rows(self.kernel, self.body)

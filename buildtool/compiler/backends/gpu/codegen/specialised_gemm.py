@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from buildtool.compiler.backends.gpu.codegen.gemm import Box, GemmWriter, Part, as_tensor_map, operand_map
+from buildtool.compiler.backends.gpu.codegen.gemm import GemmWriter, Part, as_tensor_map, operand_map
 from buildtool.compiler.backends.gpu.codegen.gluon import WGMMA_ROWS, Tile
 from buildtool.compiler.backends.gpu.codegen.specialised import (
     CONSUMERS,
@@ -37,11 +37,6 @@ def copied_reads(kernel: Kernel, body: Gemm) -> list[Load]:
     return [load for load in loads if as_tensor_map(kernel, load, body.row, body.column, (0, 0))]
 
 
-def maps_operands(kernel: Kernel, body: Gemm, step: int = 0) -> bool:
-    operands = (body.left, body.row), (body.stored_right, body.column)
-    return all(operand_map(kernel, load, axis, body.depth, (0, step)) for load, axis in operands)
-
-
 def pieces_read_ahead(piece_bytes: int, pieces: int) -> int:
     return piece_bytes and min(max(_READ_AHEAD_BYTES // piece_bytes, 1), pieces)
 
@@ -57,12 +52,13 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
 
     @staticmethod
     def suits(kernel: Kernel, body: Gemm, target: GpuTarget) -> bool:
+        operands = (body.left, body.row), (body.stored_right, body.column)
         return (
             can_specialise(kernel, target)
             and body.tap.extent is ONE
             and body.depth.extent.bounds[0] > 0
             and dtypes.BYTES[kernel.dtypes[body.left.buffer]] <= 2
-            and maps_operands(kernel, body)
+            and all(operand_map(kernel, load, axis, body.depth, (0, 0)) for load, axis in operands)
         )
 
     def write(self) -> Index:
@@ -73,18 +69,13 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
         self.consumer_rows = rows = self.height // self.sharers
         boxes = [(body.left, body.row, rows, f"first_row + {consumer * rows}") for consumer in range(self.sharers)]
         boxes += [(body.stored_right, body.column, part.width, part.start) for part in self.parts]
-
-        def located() -> list[Box]:
-            return [box for each in boxes if (box := self._box(*each, f"step * {depth}"))]
-
-        self.boxes = located()
-        matrices = ", ".join(box.matrix for box in self.boxes)
+        self.boxes = [box for each in boxes if (box := self._box(*each, f"step * {depth}"))]
+        matrices, corners = ", ".join(box.matrix for box in self.boxes), ", ".join(box.corner for box in self.boxes)
         self.shared = {"ring": f"ws.ring([{matrices}], {self.settings['stages']}, {self.sharers})"}
         if self.is_ping_pong:
             self.shared["turns"] = f"ws.barriers({CONSUMERS}, 1)"
         self._plan_epilogue()
         with self.partition("produce"), self._each_tile(False), values.block([f"for step in range{self.steps}:"], []):
-            corners = ", ".join(box.corner for box in located())  # again, since a partition has its own names
             values.line(f"ws.fill(ring, taken + step, [{matrices}], [{corners}])")
         with self.partition("consume"):
             with self._each_tile(self.is_ping_pong):
@@ -95,6 +86,7 @@ class SpecialisedGemmWriter(SpecialisedWriter[Gemm], GemmWriter):
 
     @property
     def steps(self) -> str:
+        """Spelled where it is used, since each partition has names of its own."""
         return f"({self.values.index(ceil_divide(self.body.depth.extent, self.settings['block_depth']))})"
 
     def _plan_epilogue(self) -> None:

@@ -181,7 +181,6 @@ class GemmCostModel:
             room = self.target.shared_bytes - 1024 - CONSUMERS * piece * (self.stored_bytes + ahead * self.read_bytes)
             stages = min(room // ((height + width) * depth * self.size), 6)
             fits = stages > 2 and width <= min(self.columns, 192 if self.is_integer else 256)
-            fits = fits and (self.groups == 1 or height <= power_of_two(self.rows))
             if fits and self._tiles(tile) > mode * self.target.multiprocessors // 2:
                 fixed = {
                     "persistent": 1,

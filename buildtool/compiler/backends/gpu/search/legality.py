@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.gpu.codegen.reductions import MOST_SPLITS
-from buildtool.compiler.backends.gpu.codegen.specialised_gemm import maps_operands
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.kinds import kind_of
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
@@ -49,8 +48,6 @@ def _specialisation_faults(kernel: Kernel, settings: Mapping[str, int], target: 
         yield f"warp_specialise is {mode}, and must lie in 0..{max(writer.heights)}"
     elif settings["warps"] != 4 or settings["stages"] < 2 or not settings["tma"] or settings.get("split_k", 1) > 1:
         yield "warp specialisation needs 4 warps, 2 stages or more and TMA, and no split_k"
-    elif isinstance(kernel.body, Gemm) and not maps_operands(kernel, kernel.body, settings["block_depth"]):
-        yield f"block_depth is {settings['block_depth']}, and must divide the depth of each of this kernel's groups"
     elif settings["block_rows"] not in writer.heights[mode] or settings[writer.width_setting] % 64:
         heights = " or ".join(map(str, writer.heights[mode]))
         yield f"this warp specialisation needs block_rows of {heights}, and a width that 64 divides"

@@ -16,7 +16,7 @@ from buildtool.compiler.ir.term import find
 from buildtool.compiler.ir.value import Load, Reduce
 from buildtool.targets import GpuTarget
 
-_LONG_STRIDED_ROW = 256
+_LONG_STRIDED_ROW, _MANY_TERMS = 256, 1 << 23
 _FEWEST_SPLIT_TERMS = 1 << 19  # of all rows; joining the blocks' parts costs about as much as a launch
 
 
@@ -85,7 +85,9 @@ def _down_columns(
         return _tile(height, width, 4) | {"split_k": max(min(wanted, most), 1)}
 
     held = 32 if sums <= 2 else 16 if sums <= 4 else 8
-    options = [(32, held, 2), (32, max(held // 2, 8), 4), (64, held, 2)]
+    # A taller tile streams better, and a shorter one's parts are joined sooner.
+    heights = (64, 32) if rows * longest * sums >= _MANY_TERMS else (32, 64)
+    options = [*((height, held, 4) for height in heights), (32, max(held // 2, 8), 4), (heights[0], held, 2)]
     options += itertools.product((32, 64), {held, max(held // 2, 8)}, (1, 2, 4, 8)) if problem.wide else ()
     first, *others = (split(*each) for each in options)
     return [first, *whole[:1], *others]
