@@ -7,6 +7,7 @@ import functools
 import statistics
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -20,8 +21,7 @@ SETTLING_SECONDS = 0.05  # the last contender's threads may still be spinning
 @contextlib.contextmanager
 def card_to_itself():
     """Takes the lock that buildtool's tuners take turns by."""
-    (cache := usable_cache(Path(".buildtool"), print)).mkdir(parents=True, exist_ok=True)
-    with (cache / TIMING_LOCK).open("a") as lock:
+    with (usable_cache(Path(".buildtool"), print) / TIMING_LOCK).open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -31,7 +31,13 @@ def make_inductor_take_turns():
     """So that builds can run side by side, and each tuner still has the card to itself."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    benchmarker.benchmark_gpu = card_to_itself()(benchmarker.benchmark_gpu)
+    plain = benchmarker.benchmark_gpu
+
+    def in_turn(*arguments, **options):
+        with card_to_itself(), patch.object(benchmarker, "benchmark_gpu", plain):  # it may call itself
+            return plain(*arguments, **options)
+
+    benchmarker.benchmark_gpu = in_turn
 
 
 def replayed(call):

@@ -107,7 +107,7 @@ def _scan_by_tiles(context: Context, node: Node, op: str, x: Load, y: Buffer, si
     neighbours = min(power_of_two(inner.bounds[1]), _NEIGHBOURS)
     tile = min(power_of_two(length.bounds[1]), _SCANNED_TILE // neighbours)
     height, tiles = max(_BLOCK // tile, neighbours), ceil_divide(length, tile)
-    most_tiles = power_of_two(tiles.bounds[1])
+    most_tiles = max(power_of_two(tiles.bounds[1]), _NEIGHBOURS)  # Triton 3.6 cannot scan less than a thread loads
 
     def launch(stage: str, result: Buffer, earlier: Load) -> None:
         blocks, constants = ceil_divide(lines, height) * tiles, (op, (height, tile, most_tiles), stage)

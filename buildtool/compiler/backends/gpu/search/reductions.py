@@ -86,8 +86,8 @@ def _down_columns(
 
     held = 32 if sums <= 2 else 16 if sums <= 4 else 8
     # A taller tile streams better, and a shorter one's parts are joined sooner.
-    heights = (64, 32) if rows * longest * sums >= _MANY_TERMS else (32, 64)
-    options = [*((height, held, 4) for height in heights), (32, max(held // 2, 8), 4), (heights[0], held, 2)]
+    best, other = (64, 32) if rows * longest * sums >= _MANY_TERMS else (32, 64)
+    options = [(best, held, 4), (other, held, 4), (32, max(held // 2, 8), 4), (best, held, 2)]
     options += itertools.product((32, 64), {held, max(held // 2, 8)}, (1, 2, 4, 8)) if problem.wide else ()
     first, *others = (split(*each) for each in options)
     return [first, *whole[:1], *others]
