@@ -116,7 +116,8 @@ class GemmCostModel:
         self.is_integer = body.arithmetic == "int8"  # whose wgmma Triton makes at most 224 wide
         self.is_guarded = any(operand.guard is not TRUE for operand in (body.left, body.stored_right))
         operands = (body.left, body.row), (body.stored_right, body.column)
-        self.is_awkward = self.is_3xtf32 and not all(_loads_vectors(x, side, body.depth) for x, side in operands)
+        self.splits_for_wgmma = self.is_3xtf32 and target.capability == 90  # each operand, through shared memory
+        self.is_awkward = self.splits_for_wgmma and not all(_loads_vectors(*each, body.depth) for each in operands)
         self.reads_tile = any({body.row, body.column} <= part.free_axes for part in find(Load, *body.stores))
         self.is_costly = any(part.op in COSTLY for part in find(Apply, *body.stores))
         varying = [part for part in find(Apply, *body.stores) if {body.row, body.column} <= part.free_axes]
@@ -197,7 +198,7 @@ class GemmCostModel:
         area = height * width * (4 if self.is_3xtf32 else 1)
         warps = (8,) if area > 128 * 128 else (4, 8) if area >= (64 if self.is_wide else 128) * 128 else (4,)
         choices = {
-            "warps": (4,) if self.is_3xtf32 and height < 128 else warps,  # two warpgroups would split the same rows
+            "warps": (4,) if self.splits_for_wgmma and height < 128 else warps,  # eight would split each row twice
             "stages": (1, 2) if self.target.is_amd else (2, 3, 4, 5, 6, 8) if self.is_wide else (2, 3, 4, 6),
             "tma": (0, 1 + self.copies_result) if self.copies_right and height >= 64 else (0,),
             "persistent": (0, 1, 2) if tiles > processors and area >= 64 * 128 else (0,),
