@@ -265,8 +265,8 @@ def _shrink(output: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(output, DeviceTensor):
         output.shape = shape
         return output
+    is_small = 2 * math.prod(shape) < math.prod(output.shape)  # a view would keep the whole buffer alive
+    if tensors.is_torch(output):
+        return output.resize_(shape).clone() if is_small else output.resize_(shape)
     result = output.reshape(-1)[: math.prod(shape)].reshape(shape)
-    if 2 * math.prod(shape) >= math.prod(output.shape):
-        return result
-    # A view would keep the whole buffer alive.
-    return result.clone() if tensors.is_torch(result) else result.copy()
+    return result.copy() if is_small else result

@@ -82,6 +82,7 @@ class Compiled:
     program: object
     tuning: object
     model: object
+    driver: object  # the stand-in, if there is one
 
     def __call__(self, *inputs):
         return list(self.model(*inputs).values())
@@ -146,8 +147,8 @@ def compiled(
         driver.link(
             main, tuning, layout, name="case", version="1.0.0", threads=None, destination=library, build_env=tools
         )
-        stack.enter_context(on_some_device(main, tuning))
-        yield Compiled(main, tuning, open_model(library, packed, "case", threads))
+        stand_in = stack.enter_context(on_some_device(main, tuning))
+        yield Compiled(main, tuning, open_model(library, packed, "case", threads), stand_in)
 
 
 def eager(model, *inputs):

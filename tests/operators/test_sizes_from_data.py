@@ -1,10 +1,11 @@
 """Sizes and branches that depend on data, and the model's own asserts."""
 
+import copy
 import runpy
 
 import pytest
 import torch
-from compiler.harness import assert_matches, eager, perturbed
+from compiler.harness import assert_matches, capture, compiled, eager, perturbed
 from support.modules import compile_module
 
 from buildtool.compiler.options import OPTIONAL_PASSES
@@ -40,6 +41,27 @@ def test_a_layer_runs_on_the_chosen_rows_and_is_tuned_without_them(target):
 
     calls = [[randn(9, 16)], [-randn(3, 16).abs()], [randn(77, 16)]]
     check(perturbed(Expert()), *calls, target=target, measure=target == "cpu", points=[{"n": 8}], **ROWS)
+
+
+def test_a_gpu_replays_the_launches_before_the_first_read():
+    """Later calls patch the graph, and the state shows that nothing runs twice."""
+
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(16, 16)
+            self.register_buffer("total", torch.zeros(16))
+
+        def forward(self, x):
+            y = self.layer(x) + self.total.add_(x.sum(0))
+            return y[y[:, 0] > 0].softmax(-1), y[y[:, 1] > 0].sum(0)
+
+    model, calls = perturbed(Counting()), [randn(9, 16) for _ in range(3)]
+    with compiled(capture(copy.deepcopy(model), calls[:1]), "sm_90") as running:
+        for x in calls:
+            assert_matches(running(x), [each.detach() for each in model(x)])
+        if not torch.cuda.is_available():
+            assert (running.driver.calls("cuGraphCreate"), running.driver.calls("cuGraphLaunch")) == (1, 3)
 
 
 def test_unique():

@@ -105,7 +105,7 @@ def test_graphs_are_dropped_when_the_workspace_moves(model, driver):
     assert driver.calls("cuGraphCreate") == 3
 
 
-def test_a_run_that_depends_on_data_is_launched_directly(model, driver):
+def test_a_short_run_that_depends_on_data_is_launched_directly(model, driver):
     kept = model.entries["positives"](on_gpu(np.float32([1, -2, 3, -4])))["kept"]
     assert_array_equal(to_host(kept), [1, 3])
     assert driver.calls("cuGraphCreate") == 0

@@ -14,7 +14,7 @@ from buildtool.compiler.backends.steps import step_lines
 from buildtool.compiler.ir import dtypes
 from buildtool.compiler.ir.graph import GENERATOR, PAGE
 from buildtool.compiler.ir.index import Index, Symbol
-from buildtool.compiler.ir.program import Bind, Buffer, Enter, EntryPoint, Port, Program, Tuning
+from buildtool.compiler.ir.program import Bind, Buffer, Enter, EntryPoint, Launch, Port, Program, Tuning
 from buildtool.compiler.ir.ranges import largest
 from buildtool.formats.generation import (
     CACHE_PAGES,
@@ -34,6 +34,7 @@ from buildtool.targets import CpuTarget, Target
 
 BLOCK_ALIGNMENT = 256
 _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_FEWEST_REPLAYED = 3  # launches, which cost about as much as a graph's
 
 
 def program_source(
@@ -249,6 +250,8 @@ def _entry_record(program: Program, entry: EntryPoint, number: int, debug: bool)
     names = _array("char *const", [c_string(program.kernel_names[launch.kernel]) for launch in entry.launches])
     functions = (f"{function}_{number}" for function in ("bound_sizes", "output_extents", "arena_bytes", "run"))
     counts = len(entry.inputs), len(entry.outputs)
+    reads = [at for at, step in enumerate(entry.steps) if isinstance(step, Bind | Enter)]
+    start = sum(isinstance(step, Launch) for step in entry.steps[: min(reads, default=0)])
     return _record(
         c_string(entry.name),
         *counts,
@@ -256,8 +259,9 @@ def _entry_record(program: Program, entry: EntryPoint, number: int, debug: bool)
         specs(entry.outputs),
         len(entry.launches),
         names,
-        int(debug or any(isinstance(step, Bind | Enter) for step in entry.steps)),
+        int(debug or bool(reads)),
         *functions,
+        int(start >= _FEWEST_REPLAYED and not debug),
     )
 
 

@@ -190,11 +190,12 @@ def _lower_two_activations(context: Context, node: Node, batch: Shape, left: For
     """`left` is [*batch, *rows, depth], and `right` [*batch, columns, depth]."""
     *rows, depth = left.shape[len(batch) :]
     operands = choose_operands(context, node, depth)
-    # Tensor cores read only 16-bit operands across their depth. Many rows repay a copy of a wider one.
+    # Tensor cores read only 16-bit operands across their depth. Many rows repay an aligned copy of a wider one.
     is_half = dtypes.BYTES[operands.left] == 2
     is_transposed = len(rows) == 1 and is_half and context.is_contiguous(left, -2)
     left = context.operand(left, operands.left, -1 - is_transposed)
-    right = context.operand(right, operands.right, None if is_half or typical(product(rows)) < _MANY_ROWS else -1)
+    is_copied = not is_half and typical(product(rows)) >= _MANY_ROWS and depth.divisor % 2 == 0
+    right = context.operand(right, operands.right, -1 if is_copied else None)
 
     def leading(group: Index, row: Index) -> Shape:
         return *unflatten(group, batch), *unflatten(row, rows)

@@ -227,10 +227,11 @@ static buildtool_status switch_streams(bt_queue *queue, buildtool_error *error) 
 }
 
 static buildtool_status enqueue(bt_queue *queue, const buildtool_call *call, int capturing) {
+    const bt_entry *entry = queue->context->entry;
     BT_TRY(bt_stage_inputs(queue));
     if (call->launch_seconds)
         BT_TRY(bt_profile(queue, call->launch_seconds));
-    else if (capturing || queue->context->entry->depends_on_data || !queue->gpu->cu.launch_graph)
+    else if (capturing || (entry->depends_on_data && !entry->replays_start) || !queue->gpu->cu.launch_graph)
         BT_TRY(bt_issue_launches(queue, BT_LAUNCHING));
     else
         BT_TRY(bt_replay(queue));

@@ -223,5 +223,5 @@ buildtool_status bt_replay(bt_queue *queue) {
     memcpy(slot->pointers, context->pointers, pointer_bytes(context->entry));
     slot->last_used = ++graphs->clock;
     if (slot->executable) BT_CU("launch a graph", launch_graph(slot->executable, queue->stream));
-    return BUILDTOOL_OK;
+    return context->entry->depends_on_data ? bt_issue_launches(queue, BT_RESUMING) : BUILDTOOL_OK;
 }

@@ -20,15 +20,16 @@ buildtool_status bt_launch_now(bt_queue *queue, const bt_launch *launch) {
 buildtool_status bt_issue_launches(bt_queue *queue, bt_launch_mode mode) {
     bt_frame *frame = &queue->context->frame;
     queue->mode = mode;
-    queue->launched = 0;
-    frame->patching = mode == BT_PATCHING;
+    queue->launched = queue->paused = 0;
+    frame->patching = mode == BT_PATCHING || mode == BT_RESUMING;
     int result = queue->context->entry->run(frame);
+    if (queue->paused) return BUILDTOOL_OK;
     return result > 0 ? bt_report_check(result - 1, queue->error) : -result;
 }
 
 int bt_gpu_launch(bt_frame *frame, int32_t number, int32_t kernel, int64_t blocks, void **arguments) {
-    if (blocks <= 0) return 0;
     bt_queue *queue = frame->backend;
+    if (blocks <= 0 || queue->mode == BT_RESUMING) return 0;
     const bt_gpu_kernel *spec = &bt_the_program.gpu_kernels[kernel];
     if (blocks > bt_most_blocks(spec))
         return -bt_fail(queue->error, BUILDTOOL_BAD_ARGUMENT,
@@ -49,9 +50,16 @@ int bt_gpu_launch(bt_frame *frame, int32_t number, int32_t kernel, int64_t block
 static buildtool_status read_back(bt_queue *queue, void *destination, const void *source, size_t bytes) {
     const bt_gpu *gpu = queue->gpu;
     buildtool_error *error = queue->error;
-    if (queue->mode == BT_RECORDING || queue->mode == BT_PATCHING)
+    const bt_entry *entry = queue->context->entry;
+    if (queue->mode == BT_RECORDING || queue->mode == BT_PATCHING) {
+        if ((queue->paused = entry->replays_start)) return BUILDTOOL_CANCELLED;
         return bt_fail(error, BUILDTOOL_UNSUPPORTED, "entry %s reads the GPU's data without declaring it, which is a "
-                       "fault in buildtool", queue->context->entry->name);
+                       "fault in buildtool", entry->name);
+    }
+    if (queue->mode == BT_RESUMING) {
+        queue->mode = BT_LAUNCHING;
+        queue->context->frame.patching = 0;
+    }
     if (queue->mode == BT_TIMING) BT_TRY(bt_flush_timer(queue));
     BT_CU("read from the GPU", download(destination, bt_address(source), bytes, queue->stream));
     BT_CU("read from the GPU", synchronise(queue->stream));

@@ -59,7 +59,7 @@ typedef struct {
     const bt_tensor_spec *inputs, *outputs;
     int32_t launch_count;
     const char *const *launch_names;
-    /* The host reads device data during the run, so it cannot be replayed as a CUDA graph. */
+    /* The host reads device data during the run, so a CUDA graph cannot hold all of it. */
     int depends_on_data;
     /* Given the dims, sets each size that depends on data to its upper bound. */
     void (*bound_sizes)(int64_t *sizes);
@@ -68,6 +68,7 @@ typedef struct {
     int64_t (*arena_bytes)(const int64_t *sizes);
     /* Returns 0; or the negative result of a runtime function; or 1 + the number of a check that failed on the host. */
     int (*run)(bt_frame *frame);
+    int replays_start; /* the launches before its first read are worth a graph */
 } bt_entry;
 
 /* Bytes of the archive that a context copies into its state when it is created or reset. */
