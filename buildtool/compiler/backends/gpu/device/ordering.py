@@ -8,7 +8,6 @@ from buildtool.compiler.backends.gpu.device import triton_library as bt
 
 LAST = tl.constexpr(2**63 - 1)
 PROBES = tl.constexpr(32)
-HELD_BITS = tl.constexpr(4)
 
 
 @triton.jit
@@ -21,16 +20,15 @@ def _exchanged(x, BIT: tl.constexpr):
 
 
 @triton.jit
-def _merged(x, BITS: tl.constexpr):
+def _merged(x, BITS: tl.constexpr, HELD_BITS: tl.constexpr = 4):
     """Sorts each bitonic run of 2^BITS items. They move between threads once for every HELD_BITS steps."""
     for top in tl.static_range(BITS, 0, -HELD_BITS):
-        x = _steps(x, max(top - HELD_BITS, 0), top)
+        x = _steps(x, max(top - HELD_BITS, 0), top, 1 << HELD_BITS)
     return x
 
 
 @triton.jit
-def _steps(x, LOW: tl.constexpr, TOP: tl.constexpr):
-    HELD: tl.constexpr = 1 << HELD_BITS
+def _steps(x, LOW: tl.constexpr, TOP: tl.constexpr, HELD: tl.constexpr):
     OUTER: tl.constexpr = x.numel // HELD >> LOW
     held = tl.reshape(tl.permute(tl.reshape(x, (OUTER, HELD, 1 << LOW)), (1, 0, 2)), (HELD, x.numel // HELD))
     for bit in tl.static_range(TOP - LOW - 1, -1, -1):
