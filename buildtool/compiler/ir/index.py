@@ -273,12 +273,12 @@ def unflatten(position: IndexLike, shape: Sequence[Index]) -> Shape:
     )
 
 
-@lru_cache(maxsize=1 << 16)
 def first_step(offset: Index, axis: Axis) -> Index:
     """Also where the axis is several dimensions in one, and so has no stride."""
     return offset.stride(axis) or substitute(offset, {axis: ONE}) - substitute(offset, {axis: ZERO})
 
 
+@lru_cache(maxsize=1 << 16)
 def floor_divide(top: Index, bottom: Index) -> Index:
     if bottom is ONE:
         return top
