@@ -133,7 +133,7 @@ def without_imports(path, names):
     return names
 
 
-def simulated(path, name, device):
+def simulated(path, name, device, clusters):
     """The kernel, as a function for Triton's interpreter."""
 
     def wgmma_wait(unfinished, values):
@@ -157,7 +157,9 @@ def simulated(path, name, device):
     library["like"] = lambda x, _: x
     library["as_left"] = lambda x, right: device.narrow(x, right.dtype)
     library["buffers"] = lambda matrix, count: allocate(matrix.dtype, [count, *map(int, matrix.block_shape)], None)
-    kernel = without_imports(path, {"tl": Language(), "ws": SimpleNamespace(**library), "bt": device})[name]
+    kernel = without_imports(path, {"tl": Language(), "ws": SimpleNamespace(**library), "bt": device, "cl": clusters})[
+        name
+    ]
     return Launcher(kernel, "warp_specialize" not in Path(path).read_text())
 
 

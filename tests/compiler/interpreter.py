@@ -98,6 +98,16 @@ def weight_only_functions():
     return module
 
 
+@functools.cache
+def cluster_functions():
+    from compiler.clusters import DistributedSharedMemory
+
+    module = load_module("clusters_for_the_interpreter", os.path.join(gpu.__path__[0], "device", "clusters.py"))
+    module.memory = memory = DistributedSharedMemory()
+    vars(module).update({name: getattr(memory, name) for name in ("open_room", "send", "await_sums", "receive")})
+    return module
+
+
 def load_module(name, path):
     import triton
 
@@ -115,9 +125,9 @@ def interpreted(path, name):
     if "gluon" in Path(path).read_text():
         from compiler.gluon import simulated
 
-        return simulated(path, name, device_functions())
+        return simulated(path, name, device_functions(), cluster_functions())
     module = load_module(name, path)
-    module.bt, module.wo = device_functions(), weight_only_functions()
+    module.bt, module.wo, module.cl = device_functions(), weight_only_functions(), cluster_functions()
     return getattr(module, name)
 
 
@@ -160,7 +170,8 @@ def interpreting(program, tuning, build_env):
         binary, driver.last_grid = binaries[name], blocks
         kernel = interpreted(str(binary.path.with_suffix(".py")), name)
         with quick_interpreter():
-            kernel[(blocks,)](*arguments_of(binary.source, pointers))
+            for _ in cluster_functions().memory.runs(binary.source.cluster):
+                kernel[(blocks,)](*arguments_of(binary.source, pointers))
 
     if target.is_amd:
         plugged = stand_in_hip.plugged_in(launch, target.name)

@@ -54,6 +54,8 @@ class Layer(nn.Module):
         ("int8", 264, 1, 128, 192, 0, 3),
         ("bf16", 261, 2, 128, 192, 0, 2),  # rows that TMA cannot store
         ("bf16", 262, 1, 128, 128, 1, 2),
+        ("bf16", 264, 1, 128, 96, 1, 3),
+        ("int8", 200, 1, 128, 96, 1, 2),
     ],
 )
 def test_gemms(insist, precision, width, mode, rows, columns, subtile, tma):

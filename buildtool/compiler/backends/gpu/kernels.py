@@ -40,7 +40,8 @@ def kernel_source(variant: Variant, target: GpuTarget) -> Source:
     if isinstance(kernel.body, UserKernel) and kernel.body.contracts:
         options += (("enable_fp_fusion", True),)
     launch = blocks, settings["warps"], settings.get("stages", 1), writer.uses_pdl
-    return Source(name, text, arguments, *launch, options, writer.is_gluon, writer.scratch_bytes, writer.resident)
+    needs = writer.scratch_bytes, writer.resident, writer.cluster, writer.room_bytes
+    return Source(name, text, arguments, *launch, options, writer.is_gluon, *needs)
 
 
 def gather_source(rank: int, block: int) -> Source:

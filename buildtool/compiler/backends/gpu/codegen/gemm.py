@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from buildtool.compiler.backends.gpu.codegen.signature import TensorMap
 from buildtool.compiler.backends.gpu.codegen.writer import Writer, tma_supports
+from buildtool.compiler.backends.gpu.compiling.clusters import ROOM_ALIGNMENT
 from buildtool.compiler.ir import dtypes
-from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, ceil_divide, minimum, power_of_two, unflatten
+from buildtool.compiler.ir.index import ONE, ZERO, Axis, Index, as_index, ceil_divide, minimum, power_of_two, unflatten
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel, Store
 from buildtool.compiler.ir.term import find, substitute
 from buildtool.compiler.ir.value import TRUE, Load, Reduce, Slot
+from buildtool.compiler.ir.weight_formats import Dequantised
+from buildtool.targets import GpuTarget
 
 _MOST_READ_AHEAD = 64  # elements of a tile, for each thread
 _PREFETCHED_BYTES = 1024  # of each column, where the weights are too large to prefetch whole
@@ -65,6 +68,17 @@ def has_weights_in_rows(kernel: Kernel, body: Gemm) -> bool:
     )
 
 
+def splits_in_cluster(body: Gemm, settings: Mapping[str, int], target: GpuTarget) -> bool:
+    """It needs sums as wgmma leaves them. Other tiles ignore `cluster`, which a candidate may have inherited."""
+    has_layout = 64 <= 16 * settings["warps"] <= settings["block_rows"] and not isinstance(body.right, Dequantised)
+    return bool(settings.get("cluster")) and settings["split_k"] in (2, 4, 8) and has_layout and target.capability == 90
+
+
+def room_bytes(height: int, width: int) -> int:
+    """For a tile of sums and an mbarrier."""
+    return 4 * height * width + ROOM_ALIGNMENT
+
+
 @dataclass(frozen=True)
 class Part:
     """Some of a tile's columns, with the variable that holds their sums."""
@@ -90,6 +104,7 @@ class Box:
 class GemmWriter(Writer[Gemm]):
     """`tma` is 1 for loads and 2 for stores as well. `split_k` blocks share the depth of one tile.
 
+    The last of them finishes the tile, or with `cluster` each finishes some of its rows.
     `prefetch` is 1 for all the weights, and 2 for those that a block reads first.
     """
 
@@ -107,23 +122,60 @@ class GemmWriter(Writer[Gemm]):
                 self._epilogue()
             return tile.extent
         with values.early():
-            splits = self.split_tiles(tile.extent, self.settings["split_k"], self.height * self.width)
-            self._locate(tile)
-            values.bind_block(body.row, "first_row", self.height, "[:, None]")
+            splits = self._share(tile)
+            self._bind_own_rows()
             if self.settings["prefetch"] == 2 and self.uses_pdl and self._has_weights_in_rows():
                 self._prefetch_first_steps()
-        self._load_row_sums(at_once=self.height > 16 * self.settings["warps"])
+        self._load_row_sums(at_once=self.own_height > 16 * self.settings["warps"])
         self._preload_epilogue_operands()
-        self._main_loop()
-        if self.splits:
+        if self.cluster > 1:
+            with self.rebinding([body.row]):
+                values.bind_block(body.row, "first_row", self.height, "[:, None]", "shared_row")
+                self._main_loop()
+            values.line(f"sums = {self._reduce_scatter('', '')}")
+            self._bind_own_rows()
+        else:
+            self._main_loop()
+        if self.joining:
             values.line(f"sums, is_last = bt.reduce_split_k(sums, {self.joining})")
-        with values.block(["if is_last:"], [body.column]) if self.splits else nullcontext():
+        with values.block(["if is_last:"], [body.column]) if self.joining else nullcontext():
             self._epilogue()
         return tile.extent * splits
+
+    def _share(self, tile: Axis) -> Index:
+        """Finds the block's tile, and returns how many blocks share it."""
+        values, count = self.values, self.settings["split_k"]
+        if not splits_in_cluster(self.body, self.settings, self.target):
+            splits = self.split_tiles(tile.extent, count, self.height * self.width)
+            self._locate(tile)
+            return splits
+        self.cluster, self.splits, self.room_bytes = count, str(count), room_bytes(self.height, self.width)
+        self.own_height, self.own_start = self.height // count, "first_own_row"
+        values.line(f"tile, split = block // {count}, block % {count}")
+        self._locate(tile)
+        values.line(f"first_own_row = first_row + split * {self.own_height}")
+        values.line(f"barrier = cl.open_room({4 * self.height * self.width})")
+        return as_index(count)
+
+    def _bind_own_rows(self) -> None:
+        values, row = self.values, self.body.row
+        values.bind_block(row, self.own_start, self.own_height, "[:, None]")
+        if row not in values.masks and row.extent.divisor % self.height:  # all of them may lie outside
+            values.masks[row] = f"({row.name} < {values.index(row.extent)})"
+
+    def _reduce_scatter(self, layout: str, own_layout: str) -> str:
+        """The layouts are Gluon's."""
+        positions = [
+            f"tl.arange(0, {size}{each and f', tl.SliceLayout({other}, {each})'}){turned}"
+            for height, each in ((self.height, layout), (self.own_height, own_layout))
+            for size, other, turned in ((height, 1, "[:, None]"), (self.width, 0, "[None, :]"))
+        ]
+        return f"cl.reduce_scatter(sums, {', '.join(positions)}, split, barrier, {self.room_bytes})"
 
     def _divide(self, body: Gemm) -> Axis:
         """The axis that counts the tiles."""
         self.height, self.width = self.settings["block_rows"], self.settings["block_columns"]
+        self.own_height, self.own_start = self.height, "first_row"  # of the rows that go through this block's epilogue
         # Triton's blocks are powers of two, but a width such as 192 may divide the work more evenly.
         first = 1 << self.width.bit_length() - 1
         parts = Part("sums", 0, first), Part("more_sums", first, self.width - first)
@@ -199,7 +251,7 @@ class GemmWriter(Writer[Gemm]):
     def _store_run_sums(self, part: Part) -> None:
         values, body, run = self.values, self.body, Axis("own_run", self.body.column.extent // RUN)
         for store in body.run_stores:
-            tile = f"tl.broadcast_to({values.value(store.value)}, {(self.height, part.width)})"
+            tile = f"tl.broadcast_to({values.value(store.value)}, {(self.own_height, part.width)})"
             with self.rebinding([run]):
                 values.bind_block(run, f"({part.start}) // {RUN}", part.width // RUN, "[None, :]")
                 mask = " & ".join(filter(None, [values.mask([body.row]), f"({run.name} < {run.extent})"]))
@@ -209,7 +261,7 @@ class GemmWriter(Writer[Gemm]):
     def _preload_epilogue_operands(self) -> None:
         """The epilogue's loads would each add their latency to a short kernel. A small tile has registers for them."""
         values, (part, *others) = self.values, self.parts
-        each_thread = self.height * self.width // (32 * self.settings["warps"])
+        each_thread = self.own_height * self.width // (32 * self.settings["warps"])
         if others or self.settings["epilogue_subtile"] or each_thread > _MOST_READ_AHEAD:
             return
         loads = [x for x in find(Load, *self.body.stores) if x.free_axes <= set(self.body.axes) and not find(Slot, x)]
@@ -276,13 +328,13 @@ class GemmWriter(Writer[Gemm]):
             parts = [Part("first_half", 0, half), Part("second_half", half, half), *parts[1:]]
             values.line("first_half, second_half = bt.halves(sums)")
         for part in parts:
-            box, plain = (self.height, part.width), []
+            box, plain = (self.own_height, part.width), []
             with self._columns(part, "column"):
                 values.slots["result"] = f"{part.sums}.to(tl.float32)" if body.arithmetic == "int8" else part.sums
                 for store in body.tile_stores:
                     if body.group.extent is ONE and (matrix := self._matrix(store, body.row, body.column, box)):
                         tile = f"tl.broadcast_to({values.stored(store)}, {box})"
-                        values.line(f"{matrix}.store({self.corner('first_row', part.start)}, {tile})")
+                        values.line(f"{matrix}.store({self.corner(self.own_start, part.start)}, {tile})")
                     else:
                         plain.append(store)
                 values.store_all(plain, body.axes)

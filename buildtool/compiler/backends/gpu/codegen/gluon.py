@@ -26,6 +26,11 @@ class Tile:
     axes: tuple[Axis, Axis]
     starts: tuple[str, str]
     shape: tuple[int, int]
+    in_rows: str = ""  # its layout, if that is one to store from and not the tensor cores'
+
+    @property
+    def layout(self) -> str:
+        return self.in_rows or f"ws.accumulator_layout({self.shape[1]})"
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class GluonWriter(Writer[B]):
 
     @contextmanager
     def within(self, tile: Tile, layout: str | None = None) -> Iterator[None]:
-        layout = layout or f"ws.accumulator_layout({tile.shape[1]})"
+        layout = layout or tile.layout
         values, wholes = self.values, (self.settings["block_rows"], self.settings.get("block_columns", tile.shape[1]))
         with self.rebinding(tile.axes):
             for side, (axis, turned) in enumerate(zip(tile.axes, ("[:, None]", "[None, :]"), strict=True)):
@@ -67,7 +72,7 @@ class GluonWriter(Writer[B]):
         """
         values, by_rows = self.values, {}
         neighbours = min((_stored_at_once(store, tile.axes[1]) for store in matrices), default=8)
-        layout = f"ws.rows_layout({tile.shape[1]}, {neighbours})"
+        layout = tile.in_rows or f"ws.rows_layout({tile.shape[1]}, {neighbours})"
         with self.within(tile):
             values.scopes[-1].names.update(known.items())
             for store, value in [(store, values.stored(store)) for store in matrices]:
@@ -89,7 +94,7 @@ class GluonWriter(Writer[B]):
 
     def store_rows(self, tile: Tile, stores: Sequence[RowStore]) -> None:
         values, row = self.values, tile.axes[0]
-        layout = f"tl.SliceLayout(1, ws.accumulator_layout({tile.shape[1]}))"
+        layout = f"tl.SliceLayout(1, {tile.layout})"
         for store in stores:
             with self.rebinding([row]):
                 values.bind_block(row, tile.starts[0], tile.shape[0], name="own_row", layout=layout)

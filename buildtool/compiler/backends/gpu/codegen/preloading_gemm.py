@@ -46,15 +46,16 @@ class PreloadingGemmWriter(GluonWriter[Gemm], GemmWriter):
     def write(self) -> Index:
         values, body, depth = self.values, self.body, self.settings["block_depth"]
         tiles = self._divide(body)
-        self.whole = Tile((body.row, body.column), ("first_row", "first_column"), (self.height, self.width))
         self.rings = {
             "inputs": (self.settings["stages"], body.left, body.row, self.height, "first_row"),
             "weights": (self.settings["preload"], body.stored_right, body.column, self.width, "first_column"),
         }
         loads = [x for x in find(Load, *body.stores) if x.free_axes <= set(body.axes) and not find(Slot, x)]
         with values.early():
-            splits = self.split_tiles(tiles.extent, self.settings["split_k"], self.height * self.width)
-            self._locate(tiles)
+            splits = self._share(tiles)
+            in_rows = f"ws.rows_layout({self.width}, 4)" * (self.cluster > 1)
+            place = (self.own_start, "first_column"), (self.own_height, self.width)
+            self.own = Tile((body.row, body.column), *place, in_rows)
             steps = self._own_steps(ceil_divide(body.depth.extent, depth))
             values.line(f"first_step, end_step = {steps if self.splits else f'0, {steps}'}")
             for name, (stages, *_) in self.rings.items():
@@ -64,11 +65,14 @@ class PreloadingGemmWriter(GluonWriter[Gemm], GemmWriter):
         self._fill_first("inputs")
         known |= self._load([load for load in loads if load not in known]) | self._sum_rows()
         self._multiply()
-        if self.splits:
-            with self.within(self.whole):
+        if self.cluster > 1:
+            totals = self._reduce_scatter(f"ws.accumulator_layout({self.width})", in_rows)
+            values.line(f"sums = tl.convert_layout({totals}, {in_rows})")
+        elif self.joining:
+            with self.within(self.own):
                 within = f"(row - first_row) * {self.width} + (column - first_column)"
                 values.line(f"sums, is_last = bt.sum_parts(sums, {within}, {self.joining})")
-        with values.block(["if is_last:"], []) if self.splits else nullcontext():
+        with values.block(["if is_last:"], []) if self.joining else nullcontext():
             self._finish(known)
         return tiles.extent * splits
 
@@ -89,15 +93,15 @@ class PreloadingGemmWriter(GluonWriter[Gemm], GemmWriter):
         )
 
     def _load(self, loads: list[Load]) -> dict[Value, str]:
-        with self.within(self.whole):
+        with self.within(self.own):
             return {load: self.values.value(load) for load in loads}
 
     def _sum_rows(self) -> dict[Value, str]:
         values, found = self.values, dict[Value, str]()
-        across = f"tl.SliceLayout(0, ws.accumulator_layout({self.width}))"
+        across = f"tl.SliceLayout(0, {self.own.layout})"
         for reduction in find(Reduce, *self.body.stores):
             (along,), found[reduction] = reduction.axes, values.fresh("row_sum")
-            with self.within(self.whole), self.rebinding([along]):
+            with self.within(self.own), self.rebinding([along]):
                 values.bind_block(along, "0", power_of_two(along.extent.at({})), "[None, :]", layout=across)
                 values.line(f"{found[reduction]} = bt.across_add({values.value(reduction.body)})")
         return found
@@ -120,9 +124,9 @@ class PreloadingGemmWriter(GluonWriter[Gemm], GemmWriter):
     def _finish(self, known: Mapping[Value, str]) -> None:
         values, body = self.values, self.body
         values.slots["result"] = "sums"
-        self.store_tile(self.whole, "sums", dict.fromkeys(body.tile_stores), known)
+        self.store_tile(self.own, "sums", dict.fromkeys(body.tile_stores), known)
         by_row, run = list[RowStore](), Axis("first_run", body.column.extent // RUN)
-        with self.within(self.whole):
+        with self.within(self.own):
             values.scopes[-1].names.update(known.items())
             for store in body.row_stores:
                 by_row.append(self.row_store(store.buffer, store.index[0], values.stored(store), "(first_column == 0)"))
@@ -134,4 +138,4 @@ class PreloadingGemmWriter(GluonWriter[Gemm], GemmWriter):
                 by_row.append(self.row_store(store.buffer, offset, f"bt.across_add({terms})", exists))
         with self.rebinding([run]):
             values.line(f"{run.name} = first_column // {RUN}")
-            self.store_rows(self.whole, by_row)
+            self.store_rows(self.own, by_row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -104,16 +105,19 @@ class Source:
     is_gluon: bool = False
     scratch_bytes: int = 0  # the most that it uses, at any size
     resident: int = 0  # a persistent kernel gets at most this many blocks for each of the device's multiprocessors
+    cluster: int = 1  # blocks
+    room_bytes: int = 0  # of shared memory, after Triton's own
+
+
+def _imports(body: Sequence[str]) -> list[str]:
+    """Of the device modules that the body names."""
+    modules = {"bt": "triton_library", "ws": "gluon_library", "wo": "weight_only", "cl": "clusters"}
+    named = set(re.findall(r"\b(\w\w)\.", "\n".join(body)))
+    return [f"from {device.__name__} import {module} as {name}" for name, module in modules.items() if name in named]
 
 
 def module_text(name: str, arguments: Sequence[Argument], body: Sequence[str], helpers: str = "") -> str:
-    imports = [
-        "import triton",
-        "import triton.language as tl",
-        "",
-        f"from {device.__name__} import triton_library as bt",
-    ]
-    imports += [f"from {device.__name__} import weight_only as wo"] * any(" wo." in line for line in body)
+    imports = ["import triton", "import triton.language as tl", "", *_imports([helpers, *body])]
     header = f"def {name}({', '.join(argument.name for argument in arguments)}):"
     return "\n".join(
         [*imports, *["", helpers] * bool(helpers), "", "", "@triton.jit", header, *(f"    {line}" for line in body), ""]
@@ -131,7 +135,7 @@ def gluon_module_text(
     }
     functions[f"{name}({names})"] = [*[f"arguments = {names}"] * bool(partitions), *body]
     lines = ["import triton.experimental.gluon.language as tl", "from triton.experimental import gluon", ""]
-    lines += [f"from {device.__name__} import {module}" for module in ("gluon_library as ws", "triton_library as bt")]
+    lines += _imports([line for own in functions.values() for line in own])
     for header, own in functions.items():
         lines += ["", "", "@gluon.jit", f"def {header}:", *indented(own)]
     return "\n".join([*lines, ""])

@@ -47,7 +47,8 @@ class Writer(Generic[B]):
         self.values = values = self.make_values()
         self.extra_arguments: list[Argument] = []
         self.partitions: dict[str, list[str]] = {}  # the functions of a warp-specialised kernel
-        self.scratch_bytes = self.resident = 0
+        self.scratch_bytes = self.resident = self.room_bytes = 0
+        self.cluster = 1
         self.splits = self.joining = ""  # where blocks share a tile: their count, and the arguments that join them
         self.uses_pdl = target.capability >= 90
         with values.early():

@@ -111,6 +111,8 @@ def _binary(source: Source, target: GpuTarget, tools: str, folder: Path, worker:
         "options": dict(source.options),
         "warps": source.warps,
         "stages": source.stages,
+        "cluster": source.cluster,
+        "room_bytes": source.room_bytes,
     }
     path = folder / f"{source.name}-{digest_of(tools, source.text, job)}.json"
 

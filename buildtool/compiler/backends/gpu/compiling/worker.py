@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import functools
 import importlib.util
 import re
 from multiprocessing.connection import Connection
 from typing import Any
 
+from buildtool.compiler.backends.gpu.compiling.clusters import ROOM_ALIGNMENT, in_clusters
 from buildtool.compiler.backends.gpu.compiling.ptx import safe_to_assemble
 from buildtool.compiler.backends.gpu.compiling.tensor_maps import with_tensor_maps_prefetched
 from buildtool.compiler.toolchain.triton_internals import compile_kernel, rewrite_ptx_with
@@ -26,15 +28,21 @@ def load_kernel(path: str, name: str) -> Any:
     return getattr(module, name)
 
 
+def _rewritten(job: dict[str, Any], ptx: str, capability: int) -> str:
+    ptx = in_clusters(ptx, job["cluster"], job["room_bytes"]) if job["cluster"] > 1 else ptx
+    return with_tensor_maps_prefetched(safe_to_assemble(ptx)) if capability >= 90 else ptx
+
+
 def _compile(job: dict[str, Any]) -> dict[str, Any]:
     # Without FMA contraction, a value has the same bits wherever it is recomputed.
     options = {"num_warps": job["warps"], "num_stages": job["stages"], "enable_fp_fusion": False, **job["options"]}
     backend, _, warp_size = job["target"]
     if backend == "cuda":
         options["enable_reflect_ftz"] = False
+    rewrite_ptx_with(functools.partial(_rewritten, job))
     function = load_kernel(job["path"], job["name"])
     kernel = compile_kernel(function, job["signature"], job["divisors"], job["target"], options)
-    metadata = kernel.metadata
+    metadata, room = kernel.metadata, job["room_bytes"]
     if getattr(metadata, "global_scratch_size", 0) or metadata.profile_scratch_size:
         raise RuntimeError("it needs scratch memory that the runtime does not supply")
     # Triton checks this only when it loads a kernel itself.
@@ -43,7 +51,7 @@ def _compile(job: dict[str, Any]) -> dict[str, Any]:
     return {
         "image": base64.b64encode(kernel.kernel).decode(),
         "threads": warp_size * metadata.num_warps,
-        "shared_bytes": metadata.shared,
+        "shared_bytes": metadata.shared + (room and room + -metadata.shared % ROOM_ALIGNMENT),
         "widths": _argument_bytes(kernel.asm),
         "boxes": [[each["swizzle"], *each["block_size"]] for each in getattr(metadata, "tensordesc_meta", None) or ()],
     }
@@ -67,9 +75,6 @@ def _explain(error: Exception) -> str:
 
 
 def serve(parent: Connection) -> None:
-    rewrite_ptx_with(
-        lambda ptx, capability: with_tensor_maps_prefetched(safe_to_assemble(ptx)) if capability >= 90 else ptx
-    )
     while True:
         job = parent.recv()
         try:

@@ -7,7 +7,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from buildtool.compiler.backends.gpu.codegen.gemm import as_tensor_map, has_weights_in_rows, operand_map
+from buildtool.compiler.backends.gpu.codegen.gemm import (
+    as_tensor_map,
+    has_weights_in_rows,
+    operand_map,
+    room_bytes,
+    splits_in_cluster,
+)
 from buildtool.compiler.backends.gpu.codegen.preloading_gemm import can_preload
 from buildtool.compiler.backends.gpu.codegen.signature import most_split_tiles
 from buildtool.compiler.backends.gpu.codegen.specialised import CONSUMERS, COOPERATIVE, PING_PONG
@@ -30,11 +36,12 @@ FEW_ROWS = 64  # up to here, a layer takes as long as its weights take to read
 MOST_CACHED_BYTES = 16 << 20  # of one operand, beside all else that passes through the cache
 _GROUP_HEIGHT = 2048  # rows; the tiles that run at once then cover about a square
 _SPECIALISED_TILES = (
-    *((COOPERATIVE, *sides) for sides in ((128, 128), (128, 192), (128, 256), (256, 128), (256, 192))),
+    *((COOPERATIVE, *sides) for sides in ((128, 96), (128, 128), (128, 192), (128, 256), (256, 128), (256, 192))),
     *((PING_PONG, 128, width) for width in (64, 128, 192)),
 )
 _INSTRUCTIONS = {"gelu": 10, "erf": 14, "tanh": 14, "div": 8, "sigmoid": 4, "exp": 2, "reinterpret": 0}
 _MOST_PRELOADED = 16  # stages
+_LEAST_CLUSTERED_DEPTH = 1024
 _CACHED_INSTRUCTIONS, _SHARE_FOR_BYTES = 6000, 0.6
 _RATES = {"float32": 500, "tf32": 2048, "int8": 8192, "fp8": 8192}  # multiply-adds in a cycle; 16-bit floats do 4096
 
@@ -69,6 +76,9 @@ class Costs:
     overlap: float = 0.307
     join: float = 1790
     joined_result: float = 0.133
+    exchange: float = 1000
+    exchanged_result: float = 0.2
+    crowded_clusters: float = 1000  # a cluster lies within one GPC, so they cannot have every multiprocessor
     memory_byte: float = 0.000496
     preloaded: float = 0.8
     awkward_tile: float = 4.0  # 3xTF32 of single loads is fastest in small steps that stay in registers
@@ -92,7 +102,7 @@ class GemmCostModel:
     def __init__(
         self, kernel: Kernel, body: Gemm, sizes: Mapping[str, int], target: GpuTarget, wide: bool = False
     ) -> None:
-        self.is_wide, self.most_rows = wide, body.row.extent.bounds[1]
+        self._body, self.is_wide, self.most_rows = body, wide, body.row.extent.bounds[1]
         self.target, self.is_3xtf32 = target, body.arithmetic == "float32"
         self.groups, self.rows, self.columns, self.taps, self.depth = (
             max(axis.extent.at(sizes), 1) for axis in (*body.axes, body.tap, body.depth)
@@ -132,8 +142,9 @@ class GemmCostModel:
 
     def ranked(self, most: int) -> list[Settings]:
         ranked = sorted(self.space(), key=self.cost)
-        if not self.copies_result:  # the `ws_` costs were not fitted to plain stores, so others get timed too
-            surplus = [settings for settings in ranked if settings["warp_specialise"]][max(most // 2, 1) :]
+        # Clusters' costs were set by hand, and the `ws_` costs not fitted to plain stores, so others get timed too.
+        for name in ["cluster"] + ["warp_specialise"] * (not self.copies_result):
+            surplus = [settings for settings in ranked if settings.get(name)][max(most // 2, 1) :]
             ranked = [settings for settings in ranked if settings not in surplus]
         return [each | {"group_rows": self._group_rows(each)} for each in varied_best(ranked, most, most // 3)]
 
@@ -143,6 +154,19 @@ class GemmCostModel:
         return 1 if is_cached or self.most_rows <= s["block_rows"] else _GROUP_HEIGHT // s["block_rows"]
 
     def space(self) -> Iterator[Settings]:
+        for settings in self._tilings():
+            yield settings
+            if self._suits_cluster(clustered := settings | {"cluster": 1}):
+                yield clustered
+
+    def _suits_cluster(self, s: Settings) -> bool:
+        """It shortens a single wave of blocks, and only deep ones gain more than its start costs."""
+        if not splits_in_cluster(self._body, s, self.target) or self.taps * self.depth < _LEAST_CLUSTERED_DEPTH:
+            return False
+        fits = self._shared(s) <= self.target.shared_bytes and not s["epilogue_subtile"] and s["tma"] < 2
+        return fits and self._tiles(s) * s["split_k"] <= 2 * self.target.multiprocessors
+
+    def _tilings(self) -> Iterator[Settings]:
         def fitting(options: tuple[int, ...], size: int) -> list[int]:
             return [option for option in options if option <= max(power_of_two(size), options[0])]
 
@@ -160,14 +184,14 @@ class GemmCostModel:
     def _preloading(self, widths: list[int]) -> Iterator[Settings]:
         """For a single wave of blocks. The weights get their room first, since they can come early."""
         depths = dict.fromkeys(min(depth, max(power_of_two(self.depth), 32)) for depth in (128, 256))
-        for width, depth, count in itertools.product(widths, depths, (1, 2, 3, 4)):
+        for width, depth, count in itertools.product(widths, depths, (1, 2, 3, 4, 8)):
             tile = {"block_rows": 64, "block_columns": width, "block_depth": depth}
             steps, tiles = math.ceil(self._steps(tile) / count), self._tiles(tile)
             room = (self.target.shared_bytes - 1024) // (depth * self.size)
             ahead = min(steps, (room - 64 * min(steps, 768 // depth)) // width, _MOST_PRELOADED)
             stages = min(steps, (room - ahead * width) // 64, 8)
             is_worthwhile = width in (16, 32, 64, 128) and tiles * count <= 3 * self.target.multiprocessors // 2
-            if is_worthwhile and ahead >= min(steps, 2) and (count == 1 or steps > 1):
+            if is_worthwhile and ahead >= min(steps, 2) and count <= self._steps(tile):
                 plain = {"warps": 4, "stages": stages, "tma": 1, "persistent": 0, "epilogue_subtile": 0}
                 yield tile | plain | {"split_k": count, "prefetch": 1, "warp_specialise": 0, "preload": ahead}
 
@@ -182,6 +206,7 @@ class GemmCostModel:
             room = self.target.shared_bytes - 1024 - CONSUMERS * piece * (self.stored_bytes + ahead * self.read_bytes)
             stages = min(room // ((height + width) * depth * self.size), 6)
             fits = stages > 2 and width <= min(self.columns, 192 if self.is_integer else 256)
+            fits &= width % finished_width(halves) == 0
             if fits and self._tiles(tile) > mode * self.target.multiprocessors // 2:
                 fixed = {
                     "persistent": 1,
@@ -232,6 +257,8 @@ class GemmCostModel:
 
     def _shared(self, s: Settings) -> int:
         height, width = s["block_rows"], s["block_columns"]
+        if s.get("cluster"):
+            return self._shared(s | {"cluster": 0}) + room_bytes(height, width)
         if "preload" in s:
             return 1024 + (s["stages"] * height + s["preload"] * width) * s["block_depth"] * self.size
         ring = (s["stages"] + 2 * self.is_3xtf32) * (height + width) * s["block_depth"] * self.size
@@ -279,7 +306,10 @@ class GemmCostModel:
         result = c.result + c.plain_result * (s["tma"] < 2) + c.whole_result * (not s["epilogue_subtile"])
         result += c.read_result * self.reads_tile + c.costly_result * self.is_costly
         result *= height * width * (1 + c.few_warps * (s["warps"] == 4)) * (1 + c.spill * (self._registers(s) > 255))
-        if s["split_k"] > 1:
+        if s.get("cluster"):
+            result = result / s["split_k"] + c.exchange + c.exchanged_result * height * width
+            result += c.crowded_clusters * (blocks > 0.9 * self.target.multiprocessors)
+        elif s["split_k"] > 1:
             result += c.join + c.joined_result * height * width * s["split_k"]
         start = c.persistent_start if s["persistent"] else c.start + c.tma_start * tma
         rounds = math.ceil(each / together) if each < 3 * together else each / together

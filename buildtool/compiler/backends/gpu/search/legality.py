@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from buildtool.compiler.backends.gpu.codegen.reductions import MOST_SPLITS
+from buildtool.compiler.backends.gpu.codegen.specialised_gemm import finished_width
 from buildtool.compiler.backends.gpu.codegen.writer import SMALLEST_DOT
 from buildtool.compiler.backends.gpu.kinds import kind_of
 from buildtool.compiler.ir.kernel import RUN, Gemm, Kernel
@@ -12,7 +13,7 @@ from buildtool.compiler.ir.weight_formats import BLOCK, Dequantised
 from buildtool.targets import GpuTarget
 
 _RANGES = {"stages": (1, 8), "persistent": (0, 4), "tma": (0, 3), "waves_per_eu": (0, 8)}
-_RANGES |= {"split_k": (1, 16), "split_kv": (1, 16), "preload": (0, 16)}
+_RANGES |= {"split_k": (1, 16), "split_kv": (1, 16), "preload": (0, 16), "cluster": (0, 1)}
 _LARGEST_SIDE = 256
 
 
@@ -42,15 +43,16 @@ def faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> It
 
 def _specialisation_faults(kernel: Kernel, settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
     writer, mode = kind_of(kernel.body).specialised, settings["warp_specialise"]
+    piece = finished_width(settings.get("epilogue_subtile", 0))
     if not (writer and writer.suits(kernel, kernel.body, target)):
         yield "warp specialisation needs sm_90, and 16-bit or 8-bit operands that TMA can load"
     elif mode not in writer.heights:
         yield f"warp_specialise is {mode}, and must lie in 0..{max(writer.heights)}"
     elif settings["warps"] != 4 or settings["stages"] < 2 or not settings["tma"] or settings.get("split_k", 1) > 1:
         yield "warp specialisation needs 4 warps, 2 stages or more and TMA, and no split_k"
-    elif settings["block_rows"] not in writer.heights[mode] or settings[writer.width_setting] % 64:
+    elif settings["block_rows"] not in writer.heights[mode] or settings[writer.width_setting] % piece:
         heights = " or ".join(map(str, writer.heights[mode]))
-        yield f"this warp specialisation needs block_rows of {heights}, and a width that 64 divides"
+        yield f"this warp specialisation needs block_rows of {heights}, and a width that {piece} divides"
 
 
 def _tile_faults(settings: Mapping[str, int], target: GpuTarget) -> Iterator[str]:
