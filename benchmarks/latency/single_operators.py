@@ -56,8 +56,13 @@ def error_of(found, expected):
     return max((float((a - b).norm() / b.norm().clamp_min(1e-30)) for a, b in pairs), default=0)
 
 
-def as_graph(call):
-    """Neither side can be captured where the host waits for a size."""
+def as_graph(call, count):
+    """Of `count` calls. Neither side can be captured where the host waits for a size."""
+
+    def several():
+        for _ in range(count):
+            call()
+
     stream = torch.cuda.current_stream()
     with contextlib.suppress(Exception):
         torch.cuda.set_sync_debug_mode("error")  # a failed capture would leave cuSOLVER unusable
@@ -65,9 +70,9 @@ def as_graph(call):
             call()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return replayed(call)
+        return replayed(several)
     torch.cuda.set_stream(stream)
-    return call
+    return several
 
 
 @torch.no_grad()
@@ -80,11 +85,12 @@ def compare(options, name):
     if name == "resize-bytes" and options.device == "cuda":  # which eager has only for floats there
         calls["eager"] = lambda: row(tensors["x"].float()).round().byte()
     error = 0 if row.is_random else error_of(calls["ours"](), calls["eager"]())
-    calls = {side: as_graph(call) if options.device == "cuda" else call for side, call in calls.items()}
-    ours, theirs = measure(calls, options.device, options.seconds, settling=0.01).values()
+    count = options.calls if options.device == "cuda" else 1
+    calls = {side: as_graph(call, count) if options.device == "cuda" else call for side, call in calls.items()}
+    ours, theirs = (took / count for took in measure(calls, options.device, options.seconds, settling=0.01).values())
     is_right = error < MOST_ERROR * (1 if all(x.dtype != torch.uint8 for x in tensors.values()) else 10)
     note = "" if is_right else f"  WRONG by {error:.1e}"
-    print(f"{name:36} {ours * 1e3:9.3f} ms, eager {theirs * 1e3:9.3f} ms: {theirs / ours:6.2f}x{note}", flush=True)
+    print(f"{name:36} {ours * 1e3:9.4f} ms, eager {theirs * 1e3:9.4f} ms: {theirs / ours:6.2f}x{note}", flush=True)
     if theirs / ours < options.profile:
         print_kernels(model.entries["forward"], tensors)
     return theirs / ours, is_right
@@ -97,6 +103,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning")
     parser.add_argument("--tuned", action="store_true", help="time the candidates, in place of the cost model's choice")
     parser.add_argument("--seconds", type=float, default=0.1, help="of timing, for each side of a row")
+    parser.add_argument("--calls", type=int, default=1, help="in a CUDA graph; with several, its launch counts less")
     parser.add_argument("--profile", type=float, default=0, metavar="RATIO", help="list the kernels of slower rows")
     parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks/operators"))
     parser.add_argument("--build-only", action="store_true")

@@ -18,8 +18,9 @@ typedef struct bt_gpu {
     } kernels[];
 } bt_gpu;
 
-/* A graph ends where the host first reads the GPU's data. BT_RESUMING skips to there, and then becomes BT_LAUNCHING. */
-typedef enum { BT_LAUNCHING, BT_TIMING, BT_RECORDING, BT_PATCHING, BT_RESUMING } bt_launch_mode;
+/* A graph ends where the host first reads the GPU's data, at which recording and patching become BT_PAUSED.
+ * BT_RESUMING skips to there, and then becomes BT_LAUNCHING. */
+typedef enum { BT_LAUNCHING, BT_TIMING, BT_RECORDING, BT_PATCHING, BT_PAUSED, BT_RESUMING } bt_launch_mode;
 
 /* A context's work on the GPU. It is the frame's `backend`. */
 typedef struct {
@@ -39,7 +40,6 @@ typedef struct {
     bt_cu_stream stream;
     bt_launch_mode mode;
     int launched; /* whether it has queued one of the model's kernels yet */
-    int paused;   /* whether recording or patching has met a read */
     buildtool_error *error;
 } bt_queue;
 

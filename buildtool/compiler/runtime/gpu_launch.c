@@ -20,10 +20,10 @@ buildtool_status bt_launch_now(bt_queue *queue, const bt_launch *launch) {
 buildtool_status bt_issue_launches(bt_queue *queue, bt_launch_mode mode) {
     bt_frame *frame = &queue->context->frame;
     queue->mode = mode;
-    queue->launched = queue->paused = 0;
+    queue->launched = 0;
     frame->patching = mode == BT_PATCHING || mode == BT_RESUMING;
     int result = queue->context->entry->run(frame);
-    if (queue->paused) return BUILDTOOL_OK;
+    if (queue->mode == BT_PAUSED) return BUILDTOOL_OK;
     return result > 0 ? bt_report_check(result - 1, queue->error) : -result;
 }
 
@@ -52,7 +52,10 @@ static buildtool_status read_back(bt_queue *queue, void *destination, const void
     buildtool_error *error = queue->error;
     const bt_entry *entry = queue->context->entry;
     if (queue->mode == BT_RECORDING || queue->mode == BT_PATCHING) {
-        if ((queue->paused = entry->replays_start)) return BUILDTOOL_CANCELLED;
+        if (entry->replays_start) {
+            queue->mode = BT_PAUSED;
+            return BUILDTOOL_CANCELLED;
+        }
         return bt_fail(error, BUILDTOOL_UNSUPPORTED, "entry %s reads the GPU's data without declaring it, which is a "
                        "fault in buildtool", entry->name);
     }

@@ -32,7 +32,7 @@ PASSES: dict[str, Callable[[LoopProgram], None]] = {
 }
 # These go further, since a launch costs a GPU more than a little repeated work does.
 _TO_SAVE_LAUNCHES: dict[str, Callable[[LoopProgram], None]] = {
-    "attach_epilogues": partial(attach_epilogues, to_rows=True),
+    "attach_epilogues": partial(attach_epilogues, on_gpu=True),
     "merge_rows": partial(inline_producers, into_rows=True, into_blocks=True),
     "merge_siblings": partial(merge_siblings, any_shape=True),
 }

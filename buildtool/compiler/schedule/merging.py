@@ -18,18 +18,18 @@ _FAR = 16  # elements, from one store to the next
 _SIBLING_REACH = 8  # nests; moving further would keep buffers alive, unless a nest reads only weights
 
 
-def attach_epilogues(program: LoopProgram, to_rows: bool = False) -> None:
-    """`to_rows` also lets one row kernel follow another, as quantisation follows a norm, and a GEMM sum its columns."""
+def attach_epilogues(program: LoopProgram, on_gpu: bool = False) -> None:
+    """On a GPU, one row kernel may also follow another, as quantisation follows a norm, and a GEMM sum its columns."""
     kept: list[LoopNest] = []
     last_writer: dict[str, int] = {}
     for nest in program.nests:
         at = max((last_writer.get(name, -1) for name in nest.body.buffers_read), default=-1)
-        moved = _as_further_passes if to_rows and row_depths(nest.body) else _as_epilogue
+        moved = _as_further_passes if on_gpu and row_depths(nest.body) else _as_epilogue
         is_free = at >= 0 and not nest.step and _may_pass(nest, kept[at + 1 :])
         stores = moved(program, kept[at].body, nest.body) if is_free else None
-        if stores and _transposes(program, kept[at].body, stores, gemms_can=to_rows):
+        if stores and _transposes(program, kept[at].body, stores, gemms_can=on_gpu):
             stores = None
-        stores = stores or (_as_run_sums(program, kept[at].body, nest.body) if is_free and to_rows else None)
+        stores = stores or (_as_run_sums(program, kept[at].body, nest.body) if is_free and on_gpu else None)
         is_safe = stores is not None and all(_stays_clear(kept[at].body, store) for store in stores)
         if stores is None or not is_safe or not _absorb(kept[at], nest, _followed_by(kept[at].body, stores)):
             at = len(kept)
