@@ -22,6 +22,7 @@ from compiler.harness import (
     capture,
     choose_with,
     compiled,
+    eager,
     error,
     in_eight_bits,
     perturbed,
@@ -252,3 +253,22 @@ def test_gemms_and_sums_of_one_vectors_width(precision):
         assert_as_good_as_eager(library(*inputs), model, inputs, precision)
         inputs[0][3, -1] = torch.inf
         assert torch.as_tensor(library(*inputs)[0])[3].isinf().all()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_weights_that_are_widened_once_give_a_row_the_same_bits(precision):
+    """A few rows are multiplied without that. The depth outgrows the room for it, and the last tiles are not full."""
+    torch.manual_seed(0)
+    model, x = perturbed(nn.Linear(2100, 90)), torch.randn(83, 2100)
+    with compiled(capture(model, [x], [{0: "n"}], {"n": (1, 99)}), runnable("x86-64-v4"), precision) as library:
+        assert_as_good_as_eager(found := library(x), model, [x], precision)
+        assert torch.equal(found[0], torch.cat([library(rows)[0] for rows in x.split(10)]))
+
+
+@pytest.mark.parametrize("taps", [3 << 16, 300_000])
+def test_a_window_with_as_many_taps_as_a_thread_can_point_at_or_more(taps):
+    torch.manual_seed(0)
+    model, x = perturbed(nn.Conv1d(3, 6, taps, dilation=2)), torch.randn(1, 3, 2 * taps + 2)
+    with compiled(capture(model, [x])) as library:
+        assert ("Gemm" in library.kinds) == (taps < 300_000)
+        assert error(library(x)[0], *eager(model.double(), x.double())) < 1e-4

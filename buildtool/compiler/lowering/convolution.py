@@ -14,6 +14,7 @@ from buildtool.compiler.lowering.matmul import choose_operands, gemm_axes, lower
 from buildtool.compiler.lowering.winograd import lower_by_winograd, winograd_scheme
 
 _FEW_CHANNELS, _WIDE_GROUP, _WIDE_ROW = 16, 32, 24
+_MOST_TAPS = 3 << 16  # a CPU's thread has room for this many pointers into the input
 
 
 def lower_convolution(context: Context, node: Node, convolution: Convolution) -> None:
@@ -25,18 +26,20 @@ def lower_convolution(context: Context, node: Node, convolution: Convolution) ->
     outputs, inputs, *window = convolution.weight.shape
     narrow = convolution.groups > 1 and min(inputs.bounds[1], outputs.bounds[1] // convolution.groups) < NARROWEST_GROUP
     is_filter = not node.quantised and (outputs * inputs).bounds[1] <= NARROWEST_GROUP
-    if narrow or is_filter or not suits_gemm(context, node, inputs, *window):
-        _lower_as_loop(context, node, convolution)
-        return
-    context.allocate(node, channels_last(node))
-    few = (
+    whole_rows = (
         convolution.groups == 1
         and inputs.bounds[1] < _FEW_CHANNELS + context.rules.packs_panels
         and not product([inputs, *window]).symbols
+        and set(convolution.dilation) == {1}
     )
+    is_huge = context.rules.packs_panels and product(window[:-1] if whole_rows else window).bounds[1] > _MOST_TAPS
+    if narrow or is_filter or is_huge or not suits_gemm(context, node, inputs, *window):
+        _lower_as_loop(context, node, convolution)
+        return
+    context.allocate(node, channels_last(node))
     if scheme := winograd_scheme(context, node, convolution):
         lower_by_winograd(context, node, convolution, scheme)
-    elif not few or set(convolution.dilation) != {1} or product(window) is ONE:
+    elif not whole_rows or product(window) is ONE:
         _lower_by_taps(context, node, convolution)
     elif tuple(window) == tuple(map(as_index, convolution.stride)):
         _lower_by_patches(context, node, convolution)

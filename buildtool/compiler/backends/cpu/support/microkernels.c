@@ -53,6 +53,7 @@ BT_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
 enum { DEPTH_PER_STEP = 1, STEP_BYTES = 64 };
 #else
 enum { DEPTH_PER_STEP = 1, STEP_BYTES = 32 };
+#define KEEPS_WIDENED (BT_LANES == 16) /* with AVX2 it was no faster */
 #endif
 #define load_right(from) BT_JOIN(v_load_, BT_TILES)((const void *)(from), BT_LANES)
 #define multiply_add v_fma
@@ -81,11 +82,14 @@ BT_INLINE void load_panel(const char *from, vfloat *columns) {
 BT_INLINE void reorder_panel(vfloat *sums) { (void)sums; }
 #endif
 
+typedef enum { PLAIN, WIDENING, WIDENED } tile_kind;
+
 /* Integer sums stay so between stretches of the depth; the epilogue converts them. */
-BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int panels) {
+BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int panels, const tile_kind kind) {
     const int vectors = panels * PER_PANEL;
     const int64_t steps = job->steps, panel_bytes = job->panel_bytes, prefetch_bytes = job->prefetch_bytes;
     const char *right = job->right, *prefetch = job->prefetch;
+    float *widened = job->widened;
     vfloat sums[BT_MOST_ROWS][BT_WIDEST_TILE * PER_PANEL];
 
     if (job->adds) {
@@ -105,7 +109,9 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
         int64_t step = -4 * steps;
         do {
             vfloat columns[BT_WIDEST_TILE * PER_PANEL];
-            EACH(panel, panels) load_panel(right + panel * panel_bytes, &columns[panel * PER_PANEL]);
+            if (kind == WIDENED) EACH(v, vectors) columns[v] = v_load_float32(widened + v * BT_LANES, BT_LANES);
+            else EACH(panel, panels) load_panel(right + panel * panel_bytes, &columns[panel * PER_PANEL]);
+            if (kind == WIDENING) EACH(v, vectors) v_store_float32(widened + v * BT_LANES, columns[v], BT_LANES);
             /* A thin tile is faster with the hardware's prefetcher alone. */
             if (panels <= BT_MOST_PANELS) __builtin_prefetch(prefetch, 0, 2);
             EACH(row, rows) {
@@ -114,6 +120,7 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
                 EACH(v, vectors) sums[row][v] = multiply_add((vfloat)(word + (vint){0}), columns[v], sums[row][v]);
             }
             right += STEP_BYTES;
+            widened += panels * BT_PANEL;
             prefetch += prefetch_bytes;
         } while (step += 4);
     }
@@ -136,10 +143,21 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
 #endif
 
 #define DEFINE(rows, panels)                                                                                           \
-    static void tile_##rows##_by_##panels(const bt_microkernel_job *job) { tile(job, rows, panels); }
+    static void tile_##rows##_by_##panels(const bt_microkernel_job *job) { tile(job, rows, panels, PLAIN); }
 #define LIST(rows, panels) [rows - 1][panels - 1] = tile_##rows##_by_##panels,
 
 SHAPES(DEFINE)
+
+#if KEEPS_WIDENED
+#define WIDTHS(X) X(1) X(2) X(3) X(4)
+#else
+#define WIDTHS(X)
+#endif
+#define DEFINE_WIDENED(panels)                                                                                         \
+    static void widening_##panels(const bt_microkernel_job *job) { tile(job, BT_ROWS_FOR(panels), panels, WIDENING); }  \
+    static void widened_##panels(const bt_microkernel_job *job) { tile(job, BT_ROWS_FOR(panels), panels, WIDENED); }
+#define LIST_WIDENED(panels) .widening[panels - 1] = widening_##panels, .widened[panels - 1] = widened_##panels,
+WIDTHS(DEFINE_WIDENED)
 
 #if HAS_NARROW_TILES
 /* One panel would need a load for each multiply. So a row broadcasts two steps at once, which go to alternate lanes. */
@@ -188,4 +206,5 @@ NARROW_SHAPES(DEFINE_NARROW)
 #endif
 
 const bt_microkernel_set BT_JOIN(bt_tiles_, BT_TILES) = {
-    DEPTH_PER_STEP, STEP_BYTES, {SHAPES(LIST)}, {NARROW_SHAPES(LIST_NARROW)}};
+    .depth_per_step = DEPTH_PER_STEP, .step_bytes = STEP_BYTES, .tiles = {SHAPES(LIST)},
+    .narrow = {NARROW_SHAPES(LIST_NARROW)}, WIDTHS(LIST_WIDENED)};

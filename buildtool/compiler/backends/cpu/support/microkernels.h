@@ -37,6 +37,7 @@ typedef struct {
     int adds;             /* to what `sums` holds */
     const char *prefetch; /* walks on by `prefetch_bytes` each step, bringing what a later tile needs into the cache */
     int64_t prefetch_bytes;
+    float *widened; /* room for the job's part of `right`, in float32 */
 } bt_microkernel_job;
 
 typedef void (*bt_microkernel)(const bt_microkernel_job *job);
@@ -45,6 +46,8 @@ typedef struct {
     int32_t depth_per_step, step_bytes; /* the latter in one panel */
     bt_microkernel tiles[BT_MOST_ROWS][BT_WIDEST_TILE];
     bt_microkernel narrow[BT_MOST_ROWS]; /* optional, for a GEMM of one panel. These cannot add to earlier sums */
+    /* Optional, by panels, for tiles of full height. The first also fills `widened`, and the second reads that instead. */
+    bt_microkernel widening[BT_MOST_PANELS], widened[BT_MOST_PANELS];
 } bt_microkernel_set;
 
 /* The first three multiply float32 rows by weights of that dtype. `pairs` is bfloat16 on both sides, `words` is int16
