@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="builds at once; more than one disturbs tuning")
     parser.add_argument("--tuned", action="store_true", help="time the candidates, in place of the cost model's choice")
     parser.add_argument("--seconds", type=float, default=0.1, help="of timing, for each side of a row")
-    parser.add_argument("--calls", type=int, default=1, help="in a CUDA graph; with several, its launch counts less")
+    parser.add_argument("--calls", type=int, default=10, help="in a CUDA graph, whose launch would hide a single one")
     parser.add_argument("--profile", type=float, default=0, metavar="RATIO", help="list the kernels of slower rows")
     parser.add_argument("--folder", type=Path, default=Path(".buildtool/benchmarks/operators"))
     parser.add_argument("--build-only", action="store_true")

@@ -51,23 +51,26 @@ class Libm(torch.nn.Module):
     UNARY = "log log2 log10 log1p exp2 expm1 sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma erfinv"
     NAMES = (*UNARY.split(), "floor", "ceil", "trunc", "pow", "atan2", "fmod", "hypot")
 
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
     def forward(self, x, y):
-        return [
-            getattr(torch, name)(*(x, y)[: 1 if at < len(self.NAMES) - 4 else 2]) for at, name in enumerate(self.NAMES)
-        ]
+        return [getattr(torch, name)(*(x, y)[: 2 if name in self.NAMES[-4:] else 1]) for name in self.names]
 
 
-@pytest.mark.parametrize("target", TARGETS[:3])
-def test_a_cpu_s_other_functions_are_as_good_at_every_magnitude(target):
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_other_functions_are_as_good_at_every_magnitude(target):
+    model = Libm(["atan", "sinh", "asinh"] if target == "sm_90" else Libm.NAMES)  # a GPU's others are libdevice's
     generator = torch.Generator().manual_seed(0)
     special = torch.tensor([*SPECIAL, 1, -1, 2, -2, 3, -3, 0.5, 1e-42, 89.3, 10, 1000, 2.0**24, 1 - 2.0**-24])
     bits = torch.randint(-(2**31), 2**31, (2, 5000), generator=generator).int().view(torch.float32)
     usual = torch.randn(2, 20_000, generator=generator) * torch.logspace(-1, 2, 20_000)
     turns = (torch.arange(0, 700_000, 347) * torch.pi / 2).float().expand(2, -1)
     x, y = torch.cat([torch.cartesian_prod(special, special).T, bits, usual, turns], 1).contiguous()
-    with compiled(capture(Libm(), [x, y]), runnable(target)) as library:
+    with compiled(capture(model, [x, y]), runnable(target)) as library:
         found = library(x, y)
-    for name, mine, exact in zip(Libm.NAMES, found, Libm()(x.double(), y.double()), strict=True):
+    for name, mine, exact in zip(model.names, found, model(x.double(), y.double()), strict=True):
         if name == "fmod":  # eager's vectors give NaN where the quotient overflows
             exact = torch.from_numpy(np.fmod(x.numpy(), y.numpy())).double()
         close = (mine - exact).abs() <= 4 * 2.0**-23 * exact.abs() + 3e-45 + 2e-7 * (name == "lgamma") * (x < 0)

@@ -24,7 +24,7 @@ from buildtool.compiler.ir.term import Term, find, rewrite, substitute
 from buildtool.compiler.ir.value import Load, Reduce
 
 MOST_SPLITS = 64
-_MANY_RESULTS, _MOST_SERIAL_TERMS = 1 << 17, 512
+_MANY_RESULTS, _MOST_SERIAL_TERMS = 1 << 16, 512
 _MOST_JAMMED, _FEWEST_JAMMED_TERMS, _FEWEST_CHANNELS = 9, 256, 16
 
 

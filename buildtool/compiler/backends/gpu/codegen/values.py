@@ -35,7 +35,7 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ANY_DTYPE = {"abs": "tl.abs", "max": "bt.maximum", "min": "bt.minimum", "where": "tl.where", "sigmoid": "bt.sigmoid"}
 _ANY_DTYPE |= {op: f"bt.{op}" for op in ("quotient", "rest", "shift_left", "shift_right")}
 _FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "exp": "tl.exp", "tanh": "bt.tanh"}
-_FLOAT32 |= {"gelu": "bt.gelu"}
+_FLOAT32 |= {op: f"bt.{op}" for op in ("gelu", "atan", "sinh", "asinh")}
 _FOR_HALVES = {op: f"bt.{op}_for_halves" for op in ("erf", "exp", "gelu")} | {"sigmoid": "bt.quick_sigmoid"}
 _TRITON_TYPES = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e4m3fnuz": "float8e4b8"}
 _LONG_SUM = 128  # additions to one float32, beyond which it is kept in double

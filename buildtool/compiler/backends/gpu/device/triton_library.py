@@ -286,6 +286,37 @@ def tanh(x):
 
 
 @triton.jit
+def atan(x):
+    """Like `sinh` and `asinh`, it is quicker than libdevice's for having no branch."""
+    size = tl.abs(x)
+    t = tl.where(size > 1.0, reciprocal(size), size)
+    square = t * t
+    series = tl.fma(tl.fma(tl.fma(square, 0.00297453625, -0.0165809853), square, 0.0435532458), square, -0.0758055582)
+    series = tl.fma(tl.fma(tl.fma(series, square, 0.10678931), square, -0.142142071), square, 0.19994137)
+    angle = tl.fma(tl.fma(series, square, -0.33333167) * square, t, t)
+    return libdevice.copysign(tl.where(size > 1.0, 1.57079637 - angle, angle), x)
+
+
+@triton.jit
+def sinh(x):
+    size, square = minimum(tl.abs(x), 100.0), x * x
+    series = tl.fma(tl.fma(tl.fma(square, 1 / 362880, 1 / 5040), square, 1 / 120), square, 1 / 6)
+    power = libdevice.rint(size * LOG2_E)
+    left = tl.fma(power, 2.1219444e-4, tl.fma(power, -0.693359375, size))  # ln 2 in two parts
+    half = exp2(left * LOG2_E) * exp2(power - 2.0) * 2.0
+    large = tl.fma(reciprocal(half), -0.25, half)
+    return libdevice.copysign(tl.where(size < 1.0, tl.fma(series * square, size, size), large), x)
+
+
+@triton.jit
+def asinh(x):
+    size = tl.abs(x)
+    is_far = size > 33554432.0  # from where it is the logarithm of twice the size
+    near = tl.fma(x * x, reciprocal(1.0 + tl.sqrt(tl.fma(x, x, 1.0))), size)
+    return libdevice.copysign(libdevice.log1p(tl.where(is_far, size, near)) + tl.where(is_far, 0.693147182, 0.0), x)
+
+
+@triton.jit
 def gelu(x):
     """x times the normal distribution, whose tail is 2 to the power of a polynomial."""
     size = tl.abs(x)

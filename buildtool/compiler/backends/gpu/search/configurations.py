@@ -19,9 +19,12 @@ from buildtool.compiler.ir.kernel import (
     Attention,
     AttentionBackward,
     Gemm,
+    Kernel,
     Loop,
     UserKernel,
 )
+from buildtool.compiler.ir.term import find
+from buildtool.compiler.ir.value import Reduce
 from buildtool.targets import GpuTarget
 
 _FEWEST_SPLIT_KEYS = 1024  # combining the blocks' results costs as much as several hundred keys do
@@ -43,12 +46,21 @@ def gemm(problem: Problem[Gemm, GpuTarget]) -> list[Settings]:
 def pointwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
     body, sizes, target = problem.body, problem.sizes, problem.target
     points = product(axis.extent for axis in body.axes).at(sizes)
-    if points <= 256 * target.multiprocessors:
-        return [{"block": 256, "warps": 4}]
-    blocks = (1024, 512, 2048) if points >= 2048 * target.multiprocessors else (512, 1024)
-    if points >= _MANY_POINTS and has_coarse_results(problem.kernel):  # a thread then reuses what a channel shares
-        blocks = (2048, 1024, 512)
+    each, has_loop = points / target.multiprocessors, bool(find(Reduce, body))
+    blocks: tuple[int, ...]
+    if each < 2048 and has_loop:  # few threads cannot hide a loop's latency
+        blocks = (128, 256) if each <= 256 else (256, 512, 1024)
+    elif each < 2048:
+        blocks = (256,) if each <= 256 else (512, 1024)
+    else:
+        reuses_channels = points >= _MANY_POINTS and has_coarse_results(problem.kernel)
+        waits_for_blocks = each >= 8192 and not has_loop and _stores_bytes(problem.kernel)  # to be started
+        blocks = (2048, 1024, 512) if reuses_channels or waits_for_blocks else (1024, 512, 2048)
     return [{"block": block, "warps": 4} for block in blocks]
+
+
+def _stores_bytes(kernel: Kernel) -> bool:
+    return all(dtypes.BYTES[parameter.dtype] == 1 for parameter in kernel.parameters if parameter.written)
 
 
 def depthwise(problem: Problem[Loop, GpuTarget]) -> list[Settings]:
