@@ -93,3 +93,10 @@ def test_a_few_queries_split_their_keys_between_threads():
 
     keys = torch.arange(1500)
     check(attend, [randn(1, 2, 3, 8), randn(1, 2, 1500, 8), torch.stack([keys > 1400, keys < 3, keys < 0])])
+
+
+def test_a_bincount_s_dtype_follows_its_weights_and_not_its_input():
+    def counted(at, x):
+        return at.bincount(), at.bincount(x) / 2, at.bincount(x.double()), at.bincount(at, minlength=12)
+
+    check(counted, [randint(0, 9, 700).to(torch.uint8), randn(700)])

@@ -19,6 +19,7 @@ from torch._guards import detect_fake_mode
 from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper
 from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_impls import op_implementations_dict
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.compiler import assume_constant_result, is_dynamo_compiling
 from torch.fx.experimental.sym_node import SymNode
@@ -90,6 +91,20 @@ def make_fake_quantisation_traceable() -> None:
     ):
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
             _META.impl(name, lambda x, *_: (torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)))
+
+
+@functools.cache
+def correct_traced_bincount() -> None:
+    """torch 2.11 traces it with the dtype of its input, and so would round its weighted sums."""
+    plain = op_implementations_dict[torch.ops.aten.bincount.default]
+
+    def typed(mode: Any, op: Any, inputs: Any, weights: Any = None, minlength: Any = 0) -> Any:
+        counts = plain(mode, op, inputs, weights, minlength)
+        if weights is None or (isinstance(inputs.numel(), int) and not inputs.numel()):
+            return counts.new_empty(counts.shape, dtype=torch.int64)
+        return counts.new_empty(counts.shape, dtype=torch.float32 if weights.dtype == torch.float32 else torch.float64)
+
+    op_implementations_dict[torch.ops.aten.bincount.default] = typed
 
 
 def quantised_operator_body(overload: str) -> Callable[..., Any]:
