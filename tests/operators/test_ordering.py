@@ -95,8 +95,9 @@ def test_a_few_queries_split_their_keys_between_threads():
     check(attend, [randn(1, 2, 3, 8), randn(1, 2, 1500, 8), torch.stack([keys > 1400, keys < 3, keys < 0])])
 
 
-def test_a_bincount_s_dtype_follows_its_weights_and_not_its_input():
+def test_counts_do_not_take_the_dtype_of_their_input():
     def counted(at, x):
         return at.bincount(), at.bincount(x) / 2, at.bincount(x.double()), at.bincount(at, minlength=12)
 
     check(counted, [randint(0, 9, 700).to(torch.uint8), randn(700)])
+    check(lambda x: (*x.unique(True, True, True), *x.unique_consecutive(True, True)), [randn(700).round().half()])

@@ -94,17 +94,22 @@ def make_fake_quantisation_traceable() -> None:
 
 
 @functools.cache
-def correct_traced_bincount() -> None:
-    """torch 2.11 traces it with the dtype of its input, and so would round its weighted sums."""
-    plain = op_implementations_dict[torch.ops.aten.bincount.default]
+def correct_traced_counts() -> None:
+    """torch 2.11 traces counts and positions with the dtype of the input, to which they would then be rounded."""
+    aten, plain = torch.ops.aten, dict(op_implementations_dict)
 
-    def typed(mode: Any, op: Any, inputs: Any, weights: Any = None, minlength: Any = 0) -> Any:
-        counts = plain(mode, op, inputs, weights, minlength)
+    def bincount(mode: Any, op: Any, inputs: Any, weights: Any = None, minlength: Any = 0) -> Any:
+        counts = plain[op](mode, op, inputs, weights, minlength)
         if weights is None or (isinstance(inputs.numel(), int) and not inputs.numel()):
             return counts.new_empty(counts.shape, dtype=torch.int64)
         return counts.new_empty(counts.shape, dtype=torch.float32 if weights.dtype == torch.float32 else torch.float64)
 
-    op_implementations_dict[torch.ops.aten.bincount.default] = typed
+    def unique(mode: Any, op: Any, *arguments: Any, **keywords: Any) -> Any:
+        values, *others = plain[op](mode, op, *arguments, **keywords)
+        return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in others)
+
+    uniques = aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default
+    op_implementations_dict.update({aten.bincount.default: bincount} | dict.fromkeys(uniques, unique))
 
 
 def quantised_operator_body(overload: str) -> Callable[..., Any]:
@@ -224,6 +229,10 @@ def depends_on_data(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return isinstance(value, FakeTensor) and value.constant is None
     return not value.node.has_hint()
+
+
+def compares_floats(condition: torch.SymBool) -> bool:
+    return any(not symbol.is_integer for symbol in condition.node.expr.free_symbols)
 
 
 def drop_asserts_on_dims(shape_env: Any) -> None:

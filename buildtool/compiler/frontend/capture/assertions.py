@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from buildtool.compiler.frontend.blame import is_models_file, line_of
-from buildtool.compiler.frontend.torch_internals import assert_async, check, depends_on_data
+from buildtool.compiler.frontend.torch_internals import assert_async, check, compares_floats, depends_on_data
 
 _LEAVING = ("RETURN", "YIELD", "FOR_ITER")
 
@@ -37,6 +37,8 @@ def _checking(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
             return original(value)
         if (passing := _passing_outcome(frame)) is None:
             return original(value)
+        if isinstance(value, torch.SymBool) and compares_floats(value):  # torch 2.11 would drop its check
+            value = torch.scalar_tensor(value, dtype=torch.bool)
         if isinstance(value, torch.Tensor):
             line = line_of(frame)
             message = f"the model's check failed at {Path(line.filename).name}:{line.lineno}: {line.line}"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from buildtool.compiler.frontend.torch_internals import correct_traced_bincount
+from buildtool.compiler.frontend.torch_internals import correct_traced_counts
 from buildtool.compiler.frontend.translation.builder import (
     Builder,
     Element,
@@ -322,4 +322,4 @@ def count_each(b: Builder, x: Tensor, weights: Tensor | None = None, fewest: Ind
     return (b.by_device(directly, in_copies) if typical(x.shape[0]) >= _MANY else directly())[0]
 
 
-correct_traced_bincount()
+correct_traced_counts()
