@@ -120,7 +120,7 @@ BT_INLINE void tile(const bt_microkernel_job *job, const int rows, const int pan
                 EACH(v, vectors) sums[row][v] = multiply_add((vfloat)(word + (vint){0}), columns[v], sums[row][v]);
             }
             right += STEP_BYTES;
-            widened += panels * BT_PANEL;
+            if (kind != PLAIN) widened += panels * BT_PANEL;
             prefetch += prefetch_bytes;
         } while (step += 4);
     }
