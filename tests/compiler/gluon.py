@@ -157,9 +157,8 @@ def simulated(path, name, device, clusters):
     library["like"] = lambda x, _: x
     library["as_left"] = lambda x, right: device.narrow(x, right.dtype)
     library["buffers"] = lambda matrix, count: allocate(matrix.dtype, [count, *map(int, matrix.block_shape)], None)
-    kernel = without_imports(path, {"tl": Language(), "ws": SimpleNamespace(**library), "bt": device, "cl": clusters})[
-        name
-    ]
+    modules = {"tl": Language(), "ws": SimpleNamespace(**library), "bt": device, "cl": clusters}
+    kernel = without_imports(path, modules)[name]
     return Launcher(kernel, "warp_specialize" not in Path(path).read_text())
 
 

@@ -8,14 +8,12 @@ from buildtool.compiler.backends.gpu.backend import GpuBackend
 from buildtool.compiler.backends.gpu.compiling.clusters import in_clusters
 from buildtool.compiler.ir.kernel import Gemm
 from buildtool.targets import TARGETS
-from compiler.harness import assert_as_good_as_eager, build_env, capture, choose_with, compiled, perturbed
-from compiler.test_folded_norms import PLAIN, Block
+from compiler.harness import assert_as_good_as_eager, build_env, capture, compiled, perturbed
+from compiler.test_folded_norms import Block, give_gemms
 
 
 def insist(monkeypatch, sizes, settings):
-    backend = GpuBackend(TARGETS["sm_90"], build_env())
-    own = PLAIN | {"block_rows": 64, "cluster": 1} | settings
-    choose_with(monkeypatch, lambda x: own if isinstance(x.body, Gemm) else backend.candidates(x, sizes, 1)[0], sizes)
+    give_gemms(monkeypatch, sizes, {"block_rows": 64, "cluster": 1} | settings)
 
 
 def cluster_sizes(library):

@@ -35,6 +35,20 @@ PLAIN = {"block_depth": 32, "warps": 4, "stages": 3, "tma": 0, "persistent": 0, 
 PLAIN |= {"prefetch": 0, "warp_specialise": 0, "group_rows": 1}
 
 
+def give_gemms(monkeypatch, sizes, settings):
+    """Other kernels get their first candidate. Returns a list that receives each GEMM with its settings."""
+    backend, given = GpuBackend(TARGETS["sm_90"], build_env()), []
+
+    def pick(kernel):
+        if not isinstance(kernel.body, Gemm):
+            return backend.candidates(kernel, sizes, 1)[0]
+        given.append((kernel, chosen := PLAIN | settings))
+        return chosen
+
+    choose_with(monkeypatch, pick, sizes)
+    return given
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -44,12 +58,8 @@ PLAIN |= {"prefetch": 0, "warp_specialise": 0, "group_rows": 1}
 )
 def test_no_kernel_is_left_for_the_norms(monkeypatch, settings):
     torch.manual_seed(0)
-    model, backend = perturbed(Block()), GpuBackend(TARGETS["sm_90"], build_env())
-
-    def pick(kernel):
-        return PLAIN | settings if isinstance(kernel.body, Gemm) else backend.candidates(kernel, {"n": 9}, 1)[0]
-
-    choose_with(monkeypatch, pick, {"n": 9})
+    model = perturbed(Block())
+    give_gemms(monkeypatch, {"n": 9}, settings)
     with compiled(capture(model, [torch.randn(2, 5, 40)], [{1: "n"}], {"n": (1, 99)}), "sm_90", "bf16") as library:
         assert library.kinds == ["Loop", *["Gemm"] * 4]
         inputs = [torch.randn(2, 70, 40) * torch.rand(70, 1) * 4]
